@@ -1,0 +1,59 @@
+"""MPI-launched PyTorch training that proves its result.
+
+The names in `__all__` are the library. They load on first use, so that importing the package starts nothing and the
+offline commands never import torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from hpcddp.attach.watcher import check_parity, watch
+    from hpcddp.errors import HpcddpError, ParityError, UsageError
+    from hpcddp.recovery.checkpoints import resume, save_checkpoint
+    from hpcddp.recovery.weights import load_weights
+    from hpcddp.strategies import parallelize
+    from hpcddp.strategies.engine import Engine
+    from hpcddp.world import World, init
+
+_HOMES = {
+    "Engine": "strategies.engine",
+    "HpcddpError": "errors",
+    "ParityError": "errors",
+    "UsageError": "errors",
+    "World": "world",
+    "check_parity": "attach.watcher",
+    "init": "world",
+    "load_weights": "recovery.weights",
+    "parallelize": "strategies",
+    "resume": "recovery.checkpoints",
+    "save_checkpoint": "recovery.checkpoints",
+    "watch": "attach.watcher",
+}
+
+__all__ = [
+    "Engine",
+    "HpcddpError",
+    "ParityError",
+    "UsageError",
+    "World",
+    "check_parity",
+    "init",
+    "load_weights",
+    "parallelize",
+    "resume",
+    "save_checkpoint",
+    "watch",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'hpcddp' has no attribute {name!r}")
+    return getattr(import_module(f"hpcddp.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""Checks on someone else's training loop."""

@@ -1,0 +1,1 @@
+"""Slurm, Ray Train and TorchX."""

@@ -1,0 +1,1 @@
+"""The checks, their diagnoses and their snapshots."""

@@ -1,0 +1,1 @@
+"""Checkpoints, stop requests and the stall watchdog."""

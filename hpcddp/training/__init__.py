@@ -1,0 +1,1 @@
+"""The `train` command's loop and what surrounds it."""
