@@ -1,0 +1,107 @@
+"""Trainium instance types: the one table behind the backends, Slurm scripts, TorchX and doctor."""
+
+import re
+from dataclasses import dataclass
+
+from hpcddp.errors import UsageError
+
+GIB = 1 << 30
+
+EFA_ENVIRONMENT = {
+    "FI_PROVIDER": "efa",
+    "FI_EFA_USE_DEVICE_RDMA": "1",
+    # Below Linux 5.15, Neuron turns multi-node off without it.
+    "FI_EFA_FORK_SAFE": "1",
+}
+
+
+@dataclass(frozen=True)
+class Instance:
+    name: str
+    chips: int
+    ranks: int  # logical NeuronCores at the default NEURON_LOGICAL_NC_CONFIG
+    vcpus: int
+    efas: int
+    rank_memory: int
+    backend: str  # the one that AWS documents for training on it
+    single_node_ranks: tuple[int, ...]  # what the XLA stack accepts on one node
+
+    @property
+    def family(self) -> str:
+        return self.name.partition(".")[0]
+
+    @property
+    def cpus_per_rank(self) -> int:
+        return self.vcpus // self.ranks
+
+    def environment(self, backend: str) -> dict[str, str]:
+        """Defaults for a job on this instance type. A variable that the user has set wins."""
+        return (EFA_ENVIRONMENT if self.efas else {}) | runtime_environment(backend)
+
+
+def runtime_environment(backend: str) -> dict[str, str]:
+    """Defaults for the Neuron runtime on any instance type."""
+    # The runtime's own 30 s is too short while a peer compiles.
+    variables = {"NEURON_RT_EXEC_TIMEOUT": "600"}
+    if backend == "xla":
+        variables["MALLOC_ARENA_MAX"] = "64"  # bounds the growth of host memory
+    return variables
+
+
+INSTANCES = {
+    instance.name: instance
+    for instance in (
+        Instance("trn1.2xlarge", 1, 2, 8, 0, 16 * GIB, "xla", (1, 2)),
+        Instance("trn1.32xlarge", 16, 32, 128, 8, 16 * GIB, "xla", (1, 2, 8, 32)),
+        Instance("trn1n.32xlarge", 16, 32, 128, 16, 16 * GIB, "xla", (1, 2, 8, 32)),
+        Instance("trn2.3xlarge", 1, 4, 12, 0, 24 * GIB, "neuron", (1, 4)),
+        Instance("trn2.48xlarge", 16, 64, 192, 16, 24 * GIB, "neuron", (1, 4, 16, 64)),
+    )
+}
+
+
+def find_instance(name: str) -> Instance:
+    if name not in INSTANCES:
+        raise UsageError(f"{name!r} is not a known instance type; use one of {', '.join(INSTANCES)}.")
+    return INSTANCES[name]
+
+
+def check_layout(instance: Instance, backend: str, ranks_by_node: list[int], ranks_per_core: int = 1) -> None:
+    """Refuse rank counts that the Neuron runtime would hang on.
+
+    `ranks_per_core` is 2 on Trn2 under NEURON_LOGICAL_NC_CONFIG=1, which splits each logical core.
+    """
+    cores, nodes = instance.ranks * ranks_per_core, len(ranks_by_node)
+    counts = ", ".join(map(str, sorted(set(ranks_by_node))))
+    if max(ranks_by_node) > cores:
+        raise UsageError(
+            f"{max(ranks_by_node)} ranks on one {instance.name}, which has {cores} NeuronCores; each rank needs its "
+            f"own. Start at most {cores} per node (srun --ntasks-per-node={cores}, or mpirun -N {cores})."
+        )
+    if nodes > 1 and not instance.efas:
+        raise UsageError(
+            f"{nodes} nodes of {instance.name}, which has no EFA; Neuron needs EFA between nodes. Use one node, or "
+            f"one of {', '.join(other.name for other in INSTANCES.values() if other.efas)}."
+        )
+    whole_nodes = backend == "xla" or instance.family.startswith("trn1")
+    if nodes > 1 and (len(set(ranks_by_node)) > 1 or (whole_nodes and ranks_by_node[0] != cores)):
+        rule = f"all {cores} cores of every node" if whole_nodes else "the same number of cores on every node"
+        raise UsageError(
+            f"{counts} ranks per node on {nodes} nodes of {instance.name}; a multi-node job must use {rule}. "
+            f"Start {nodes * cores} ranks (srun --ntasks-per-node={cores}, or mpirun -N {cores})."
+        )
+    valid = sorted({1, *(count * ranks_per_core for count in instance.single_node_ranks)})
+    if nodes == 1 and backend == "xla" and ranks_by_node[0] not in valid:
+        raise UsageError(
+            f"{counts} ranks on one {instance.name}; the XLA stack runs only {', '.join(map(str, valid))}. "
+            "Start one of those counts."
+        )
+
+
+def check_cacheset(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_-]+", name):
+        raise UsageError(
+            f"cacheset {name!r} names a folder, so it may hold only letters, digits, dash and underscore; "
+            "use a name such as bert-large_1."
+        )
+    return name
