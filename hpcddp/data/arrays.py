@@ -1,0 +1,115 @@
+"""A file's inputs and targets as training and held-out samples."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from hpcddp.data.array_files import StoredArray
+from hpcddp.data.labels import Task, read_labels, require_finite
+from hpcddp.errors import UsageError, counted
+
+DEFAULT_HOLDOUT = 0.2
+DEFAULT_HOLDOUT_ROWS = 10_000
+STATISTICS_ROWS = 2048
+STATISTICS_VALUES = 2**22
+FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+@dataclass(frozen=True)
+class Split:
+    """Cuts `rows` into `held` equal runs and holds out one row of each, with no table of rows in memory.
+
+    Runs keep the proportions of a file sorted by label. A hash picks the row, since a fixed stride would hold out
+    one class alone where the labels cycle.
+    """
+
+    rows: int
+    held: int
+
+    def held_row(self, index: int) -> int:
+        start, stop = index * self.rows // self.held, (index + 1) * self.rows // self.held
+        return start + xxhash.xxh3_64_intdigest(index.to_bytes(8, "little")) % (stop - start)
+
+    def training_row(self, index: int) -> int:
+        if not self.held:
+            return index
+        run = ((index + 1) * self.held - 1) // (self.rows - self.held)
+        return index + run + (index + run >= self.held_row(run))
+
+
+class Table:
+    """The checked contents of an array file. `labels` is None for a regression."""
+
+    def __init__(self, path: str, inputs: str, targets: str, task: Task, holdout: float | None) -> None:
+        self.inputs = StoredArray(path, inputs, "--inputs")
+        self.targets = StoredArray(path, targets, "--targets")
+        self._check_layout()
+        self.split = Split(len(self.inputs), self._held_rows(holdout))
+        self.labels = read_labels(self.targets, task)
+        # Larger arrays are checked row by row as training reads them.
+        for array in [self.inputs] if self.labels else [self.inputs, self.targets]:
+            if array.in_memory:
+                for start, block in array.blocks():
+                    require_finite(array, start, block, FLOAT32_MAX)
+
+    def statistics(self, array: StoredArray) -> tuple[Tensor, Tensor]:
+        """Each column's mean and standard deviation (1 if constant), from training rows all over the file."""
+        training = self.split.rows - self.split.held
+        count = min(training, STATISTICS_ROWS, max(16, STATISTICS_VALUES // array.columns))
+        spread = Split(training, count)
+        sample = np.stack([_floats(array, self.split.training_row(spread.held_row(i))) for i in range(count)])
+        mean, deviation = sample.mean(axis=0, dtype=np.float64), sample.std(axis=0, dtype=np.float64)
+        deviation[deviation < np.finfo(np.float32).tiny] = 1
+        return torch.tensor(mean, dtype=torch.float32), torch.tensor(deviation, dtype=torch.float32)
+
+    def _check_layout(self) -> None:
+        inputs, targets = self.inputs, self.targets
+        if inputs.dtype.kind not in "biuf":
+            raise UsageError(f"{inputs} has dtype {inputs.dtype}; save the inputs as one array of real numbers.")
+        if len(inputs) != len(targets):
+            transposed = len(targets) in inputs.shape[1:] or len(inputs) in targets.shape[1:]
+            fix = "transpose so that samples come first" if transposed else "check whether one was cut short"
+            raise UsageError(
+                f"{inputs} has shape {inputs.shape} but '{targets.name}' has shape {targets.shape}, and both need "
+                f"one row for each sample; {fix}."
+            )
+
+    def _held_rows(self, holdout: float | None) -> int:
+        rows = len(self.inputs)
+        if holdout == 0:
+            return 0
+        if rows < 2:
+            raise UsageError(f"{self.inputs} has {counted(rows, 'row')}, too few to hold one out; use --holdout 0.")
+        held = min(round(DEFAULT_HOLDOUT * rows), DEFAULT_HOLDOUT_ROWS) if holdout is None else round(holdout * rows)
+        return min(max(held, 1), rows - 1)
+
+
+class Samples(Dataset[tuple[Tensor, Tensor]]):
+    """One side of a table's split: flat float32 inputs, each with a class index or flat float32 targets."""
+
+    def __init__(self, table: Table, held_out: bool) -> None:
+        self.table = table
+        self.held_out = held_out
+
+    def __len__(self) -> int:
+        split = self.table.split
+        return split.held if self.held_out else split.rows - split.held
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        table = self.table
+        index = range(len(self))[index]
+        row = table.split.held_row(index) if self.held_out else table.split.training_row(index)
+        inputs = torch.from_numpy(_floats(table.inputs, row))
+        if table.labels:
+            return inputs, torch.tensor(int(table.labels.codes[row]))
+        return inputs, torch.from_numpy(_floats(table.targets, row))
+
+
+def _floats(array: StoredArray, row: int) -> np.ndarray:
+    block = array.read(row, row + 1)
+    require_finite(array, row, block, FLOAT32_MAX)
+    return block[0].astype(np.float32)
