@@ -10,6 +10,8 @@ EXIT_PARITY = 3
 EXIT_STALL = 4
 EXIT_STOPPED = 75
 
+UNKNOWN_STEP = -1  # check_parity cannot always tell how many steps a model has taken
+
 
 @dataclass
 class Finding:
@@ -28,7 +30,7 @@ class Finding:
     def __str__(self) -> str:
         where = f"{name_ranks(self.ranks)} on {name_some(self.hosts)}"
         parts = [("tensors", name_some(self.tensors)), ("found", self.evidence), ("cause", self.cause)]
-        lines = [f"{self.check} check, step {self.step}: {where}"]
+        lines = [f"{self.check} check{'' if self.step == UNKNOWN_STEP else f', step {self.step}'}: {where}"]
         for label, text in [*parts, ("try", self.advice)]:
             for number, paragraph in enumerate(text.splitlines()):
                 lead = f"  {label + ':' if number == 0 else '':<9}"
@@ -49,6 +51,12 @@ class HpcddpError(Exception):
     """A failure that hpcddp explains in one message, without a traceback."""
 
     exit_status = EXIT_CRASH
+    _shared = False
+
+    def on_every_rank(self) -> "HpcddpError":
+        """Mark the error as one that all ranks raise together, so that none has to be aborted."""
+        self._shared = True
+        return self
 
 
 class UsageError(HpcddpError):
@@ -61,6 +69,7 @@ class ParityError(HpcddpError):
     """A check failed. Raised on every rank, with the same `findings`."""
 
     exit_status = EXIT_PARITY
+    _shared = True
 
     def __init__(self, findings: Sequence[Finding], snapshot: str | None = None) -> None:
         super().__init__(findings, snapshot)
@@ -70,6 +79,12 @@ class ParityError(HpcddpError):
     def __str__(self) -> str:
         text = "parity FAILED\n" + "\n".join(map(str, self.findings))
         return f"{text}\nsnapshot: {self.snapshot}" if self.snapshot else text
+
+
+class StallError(HpcddpError):
+    """The job made no progress within its timeout."""
+
+    exit_status = EXIT_STALL
 
 
 def name_ranks(ranks: Iterable[int], most: int = 12) -> str:

@@ -1,0 +1,1 @@
+"""Devices and their process groups. Choosing one imports no torch; each backend's own file does."""

@@ -1,0 +1,120 @@
+"""What a strategy may ask of a backend. The defaults suit any device with eager execution."""
+
+import os
+import resource
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from hpcddp.backends.choice import Choice
+from hpcddp.launch.job import Job
+
+# Waiting is the stall watchdog's business: it works on every backend, and knows who is being waited for.
+GROUP_TIMEOUT = timedelta(days=20)
+
+
+class Backend:
+    device: torch.device
+    transport: str
+    lazy = False  # work is recorded and runs at the end of the step, so shapes are fixed and reads must wait
+    overlaps_reduction = True  # DistributedDataParallel can hide the reduction behind backward
+
+    def __init__(self, job: Job, choice: Choice) -> None:
+        self.job, self.choice, self.name = job, choice, choice.name
+        self._made_group = False
+
+    def open(self, transport: str, deterministic: bool) -> None:
+        """Open the device and the default process group."""
+        raise NotImplementedError
+
+    def _join(self, name: str) -> None:
+        """Make the default process group, unless a launcher such as Ray has."""
+        if not dist.is_initialized():
+            job = self.job
+            dist.init_process_group(
+                name, store=job.new_store(), rank=job.rank, world_size=job.size, timeout=GROUP_TIMEOUT
+            )
+            self._made_group = True
+        self.transport = str(dist.get_backend())
+
+    def close(self) -> None:
+        if self._made_group and dist.is_initialized():
+            dist.destroy_process_group()
+
+    @property
+    def on_host(self) -> bool:
+        """Whether reading a value is free."""
+        return self.device.type == "cpu"
+
+    def autocast(self, precision: str) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, torch.bfloat16) if precision == "bf16" else nullcontext()
+
+    def epsilon(self, precision: str) -> float:
+        """The relative spacing of the coarsest arithmetic that a step may use on fp32 weights."""
+        return torch.finfo(torch.bfloat16 if precision == "bf16" else torch.float32).eps
+
+    @contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        """Random layers draw from `seed` in this block, and the caller's own random stream is left as it was."""
+        before = torch.default_generator.get_state()
+        self._seed_device(seed)
+        torch.default_generator.manual_seed(seed)
+        try:
+            yield
+        finally:
+            torch.default_generator.set_state(before)
+
+    def _seed_device(self, seed: int) -> None:
+        pass
+
+    def rng_state(self) -> Tensor | None:
+        return None
+
+    def set_rng_state(self, state: Tensor) -> None:
+        pass
+
+    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return torch.compile(function)
+
+    def recompute(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Call `function`, keeping only its inputs for backward."""
+        from torch.utils.checkpoint import checkpoint
+
+        return checkpoint(function, *args, use_reentrant=False, **kwargs)
+
+    def all_reduce(self, tensors: Sequence[Tensor], op: str = "sum") -> None:
+        """In place, over all ranks."""
+        for tensor in tensors:
+            dist.all_reduce(tensor, dist.ReduceOp.SUM if op == "sum" else dist.ReduceOp.MAX)
+
+    def end_step(self) -> None:
+        """Start the work that has been recorded. After it, values may be read."""
+
+    def synchronize(self) -> None:
+        """Wait until the device is idle."""
+
+    def peak_memory(self) -> int:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+    def capacity(self) -> int:
+        """Bytes of device memory for this rank."""
+        return host_memory() // self.job.topology.machine_ranks
+
+
+def host_memory() -> int:
+    """Bytes that this node's ranks may use together."""
+    limits = [psutil.virtual_memory().total]
+    try:
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    except (OSError, ValueError):  # no such group, or "max"
+        pass
+    if int(os.environ.get("SLURM_MEM_PER_NODE") or 0):
+        limits.append(int(os.environ["SLURM_MEM_PER_NODE"]) << 20)
+    return min(limits)

@@ -1,0 +1,106 @@
+"""Which backend a job gets, and what each can run."""
+
+import os
+from dataclasses import dataclass
+
+from hpcddp.backends.hardware import Hardware, neuron_stack, package_version
+from hpcddp.errors import UsageError, counted
+
+_INDEX = "--extra-index-url https://pip.repos.neuron.amazonaws.com"
+INSTALL = {
+    "xla": f'pip install "torch-neuronx==2.9.0.2.13.*" "neuronx-cc==2.24.*" {_INDEX}',
+    "neuron": "pip install torch==2.14.0 --index-url https://download.pytorch.org/whl/cpu && "
+    f'pip install "torch-neuronx==2.14.*" "neuronx-cc==2.*" "nki>=0.6" {_INDEX}',
+}
+BACKENDS = ("auto", "cpu", "cuda", "neuron", "xla")
+
+
+@dataclass(frozen=True)
+class Choice:
+    name: str
+    reason: str
+    hardware: Hardware
+
+    @property
+    def on_neuron(self) -> bool:
+        return self.name == "neuron" or (self.name == "xla" and os.environ.get("PJRT_DEVICE") != "CPU")
+
+
+def choose(wanted: str, hardware: Hardware) -> Choice:
+    if wanted not in BACKENDS:
+        raise UsageError(f"backend {wanted!r} is unknown; use one of {', '.join(BACKENDS)}.")
+    if wanted == "xla" and os.environ.get("PJRT_DEVICE") == "CPU":
+        if package_version("torch-xla") is None:
+            raise UsageError("--backend xla needs torch-xla, which is not installed; pip install torch-xla==2.9.0.")
+        return Choice("xla", "as asked, on XLA's CPU device because PJRT_DEVICE=CPU", hardware)
+    trainium = hardware.neuron_chips or hardware.product.startswith("trn")
+    if wanted in ("neuron", "xla") or (wanted == "auto" and trainium):
+        return _choose_neuron(wanted, hardware)
+    if wanted == "cuda" or (wanted == "auto" and hardware.gpus):
+        if not hardware.gpus:
+            raise UsageError(
+                "--backend cuda needs an NVIDIA GPU, and none is visible here (/dev/nvidia0, CUDA_VISIBLE_DEVICES). "
+                "Ask Slurm for GPUs (--gpus-per-node), or use --backend cpu."
+            )
+        return Choice("cuda", "as asked" if wanted == "cuda" else f"found {counted(hardware.gpus, 'GPU')}", hardware)
+    return Choice("cpu", "as asked" if wanted == "cpu" else "found no Neuron device or GPU", hardware)
+
+
+def _choose_neuron(wanted: str, hardware: Hardware) -> Choice:
+    stack, packages = neuron_stack()
+    trn1 = hardware.product.startswith("trn1")
+    name = wanted if wanted != "auto" else "xla" if trn1 else stack or "neuron"
+    install = f"In an environment of its own, run:\n  {INSTALL[name]}"
+    if not hardware.neuron_chips:
+        raise UsageError(
+            f"the {name} backend needs Neuron devices, and there is no /dev/neuron0 here. Run on a Trainium node "
+            "with the aws-neuronx-dkms driver loaded, or use --backend cpu."
+            + ("" if stack == name else f" Also, {packages}. {install}")
+        )
+    if stack != name:
+        other = f" Or use --backend {stack}{', which AWS does not support on trn1' * trn1}." if stack else ""
+        raise UsageError(
+            f"{hardware.product or 'this node'} has {counted(hardware.neuron_chips, 'Neuron device')} and needs the "
+            f"{name} backend's packages, but {packages}.{other} {install}"
+        )
+    reason = f"found {counted(hardware.neuron_chips, 'Neuron device')}, and {packages}"
+    if name == "neuron" and trn1:
+        reason += "; AWS does not support the native stack on trn1"
+    return Choice(name, reason, hardware)
+
+
+def check_supported(
+    choice: Choice,
+    size: int,
+    *,
+    strategy: str,
+    shard_size: int | None = None,
+    compile: bool = False,
+    audit: bool = False,
+    precompile: bool = False,
+) -> None:
+    """Refuse what this backend cannot run, naming the nearest thing that it can. docs/strategies.md has the table."""
+    name, group = choice.name, shard_size or size
+    if precompile and not (name == "xla" and choice.on_neuron):
+        raise UsageError(
+            f"--precompile is for the xla backend on Trainium, and this job has {name} ({choice.reason}); drop it."
+        )
+    if name == "xla":
+        if strategy == "pipeline":
+            raise UsageError("the xla backend cannot run --strategy pipeline; use --strategy zero1, or fsdp.")
+        if compile:
+            raise UsageError(
+                "the xla backend compiles every step already and cannot use torch.compile; drop --compile."
+            )
+        if strategy == "fsdp" and group != size:
+            raise UsageError(
+                f"--shard-size {shard_size}: the xla backend shards over all {size} ranks; drop the option, or use "
+                "--strategy zero1, which keeps replicas."
+            )
+        if strategy == "fsdp" and audit:
+            raise UsageError("the xla backend cannot --audit fsdp; use --reference 1, or --strategy zero1.")
+    if name == "neuron" and strategy == "pipeline" and size > 1 and not choice.hardware.efas:
+        raise UsageError(
+            "--strategy pipeline sends between ranks, which on Neuron needs an EFA even inside one node, and this "
+            "node has none; use --strategy fsdp."
+        )

@@ -1,0 +1,27 @@
+"""Ranks on CPUs, joined by MPI or gloo."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from hpcddp.backends import mpi_group
+from hpcddp.backends.base import Backend
+
+
+class CpuBackend(Backend):
+    device = torch.device("cpu")
+    overlaps_reduction = False  # the same core would do both
+
+    def open(self, transport: str, deterministic: bool) -> None:
+        over_mpi = self.job.channel.name == "mpi"
+        if over_mpi:
+            mpi_group.register(self.job.channel.crowded)
+        self._join(mpi_group.NAME if over_mpi and transport != "gloo" else "gloo")
+
+    def all_reduce(self, tensors: Sequence[Tensor], op: str = "sum") -> None:
+        if op == "sum" and len(tensors) == 1 and tensors[0].dtype == torch.float64 and tensors[0].numel() < 16:
+            array = tensors[0].numpy()
+            array[...] = self.job.channel.sum(array)  # a step's totals, at a fraction of the process group's latency
+        else:
+            super().all_reduce(tensors, op)

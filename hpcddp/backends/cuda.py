@@ -1,0 +1,90 @@
+"""One GPU for each rank, joined by NCCL."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from hpcddp.backends.base import Backend
+from hpcddp.errors import UsageError, counted, name_ranks
+
+
+def device_index(local_rank: int, local_size: int, visible: int) -> int:
+    """Where Slurm shows each task only its own GPU, that GPU is number 0 for all of them."""
+    if visible == 1:
+        return 0
+    if local_rank >= visible:
+        raise UsageError(
+            f"{local_size} ranks on a node that shows {counted(visible, 'GPU')}; each rank needs its own. "
+            f"Start {visible} per node."
+        )
+    return local_rank
+
+
+def refuse_sharing(devices: list[str]) -> None:
+    holders: dict[str, list[int]] = {}
+    for rank, device in enumerate(devices):
+        holders.setdefault(device, []).append(rank)
+    for device, ranks in holders.items():
+        if len(ranks) > 1:
+            raise UsageError(
+                f"{name_ranks(ranks)} would share one GPU ({device}), which NCCL cannot do. Start one rank for each "
+                "GPU, and do not export one id in CUDA_VISIBLE_DEVICES for the whole job."
+            ).on_every_rank()
+
+
+class CudaBackend(Backend):
+    def open(self, transport: str, deterministic: bool) -> None:
+        if deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # read when cuBLAS starts
+            torch.backends.cudnn.benchmark = False
+            torch.backends.cudnn.deterministic = True
+            torch.backends.cudnn.allow_tf32 = False
+            torch.backends.cuda.matmul.allow_tf32 = False
+        self.device = self.job.channel.together(self._pick_device)
+        torch.cuda.set_device(self.device)
+        identity = f"{torch.cuda.get_device_properties(self.device).uuid} on {self.job.host}"
+        refuse_sharing(self.job.channel.allgather(identity))
+        self._join("nccl")
+
+    def _pick_device(self) -> torch.device:
+        if not torch.cuda.is_available():
+            raise UsageError(
+                f"this node has GPUs, but torch {torch.__version__} cannot use them. Install a CUDA build of torch "
+                "that suits the driver and ask Slurm for GPUs, or use --backend cpu."
+            )
+        topology = self.job.topology
+        return torch.device("cuda", device_index(topology.local_rank, topology.local_size, torch.cuda.device_count()))
+
+    def epsilon(self, precision: str) -> float:
+        tf32 = torch.backends.cudnn.allow_tf32 or torch.backends.cuda.matmul.allow_tf32
+        return max(super().epsilon(precision), 2.0**-10 if tf32 else 0.0)
+
+    @contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        before = self.rng_state()
+        try:
+            with super().seeded(seed):
+                yield
+        finally:
+            self.set_rng_state(before)
+
+    def _seed_device(self, seed: int) -> None:
+        torch.cuda.manual_seed(seed)
+
+    def rng_state(self) -> Tensor:
+        return torch.cuda.get_rng_state(self.device)
+
+    def set_rng_state(self, state: Tensor) -> None:
+        torch.cuda.set_rng_state(state, self.device)
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.device)
+
+    def peak_memory(self) -> int:
+        return torch.cuda.max_memory_allocated(self.device)
+
+    def capacity(self) -> int:
+        return int(torch.cuda.get_device_properties(self.device).total_memory)

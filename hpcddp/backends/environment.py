@@ -1,0 +1,108 @@
+"""The variables that a backend reads when it is imported. A user's own setting wins."""
+
+import os
+import re
+import shlex
+from pathlib import Path
+
+from hpcddp.backends.choice import Choice
+from hpcddp.backends.hardware import Hardware
+from hpcddp.errors import UsageError, counted
+from hpcddp.instances import EFA_ENVIRONMENT, check_layout, runtime_environment
+from hpcddp.launch.topology import Topology
+
+_EXTRACTION = ("NEURON_PARALLEL_COMPILE", "NEURON_EXTRACT_GRAPHS_ONLY", "NEURON_FALL_BACK_TO_NULL_NEFF")
+# torch_xla derives these from the rank variables, or reads them to mean another kind of launch.
+_DERIVED = (
+    "NEURON_PJRT_WORLD_SIZE",
+    "NEURON_PJRT_PROCESS_INDEX",
+    "NEURON_PJRT_PROCESSES_NUM_DEVICES",
+    "NEURONCORE_NUM_DEVICES",
+    "PJRT_LOCAL_PROCESS_COUNT",
+    "PJRT_LOCAL_PROCESS_RANK",
+    "XLA_USE_SPMD",
+)
+
+
+def _default(variables: dict[str, str]) -> None:
+    for name, value in variables.items():
+        os.environ.setdefault(name, value)
+
+
+def export_fabric(hardware: Hardware) -> None:
+    """Call before MPI starts, since MPI may be the first to load libfabric."""
+    if hardware.efas:
+        _default(EFA_ENVIRONMENT if hardware.neuron_chips else {"FI_EFA_FORK_SAFE": "1"})
+        if hardware.neuron_chips:  # hpcddp's own messages are small; the EFAs are left to the Neuron runtime
+            _default({"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "^openib,ofi,uct"})
+
+
+def extracting_graphs() -> bool:
+    """Whether graphs return zeros, so that every value is garbage."""
+    return os.environ.get("NEURON_EXTRACT_GRAPHS_ONLY", "0") not in ("", "0")
+
+
+def check_placement(choice: Choice, topology: Topology) -> None:
+    """Refuse, before any device opens, a layout that the Neuron runtime would hang on."""
+    if not topology.node_by_node:
+        raise UsageError(
+            f"ranks are dealt round-robin (the first node has {topology.nodes[0][:4]}), but Neuron needs them "
+            "numbered node by node; use srun --distribution=block, or mpirun --map-by slot."
+        )
+    hardware, ranks = choice.hardware, topology.local_size
+    if (instance := hardware.instance) is not None:
+        split = instance.family == "trn2" and os.environ.get("NEURON_LOGICAL_NC_CONFIG") == "1"
+        check_layout(instance, choice.name, [len(node) for node in topology.nodes], 2 if split else 1)
+    if len(topology.nodes) > 1 and not hardware.efas:
+        raise UsageError(
+            "this node shows no EFA device in /sys/class/infiniband, and Neuron needs EFA between nodes; enable Efa "
+            "in the cluster's configuration and run AWS's EFA installer."
+        )
+    if (cores := os.environ.get("NEURON_RT_VISIBLE_CORES")) is not None:
+        spans = [[int(end) for end in re.findall("[0-9]+", part)] for part in cores.split(",")]
+        listed = sum(span[-1] - span[0] + 1 for span in spans if span)
+        if listed < ranks or (choice.name == "xla" and listed != ranks):
+            raise UsageError(
+                f"NEURON_RT_VISIBLE_CORES={cores} lists {counted(listed, 'core')} for {counted(ranks, 'rank')} on "
+                f"this node; it must list one for each. Unset it, or set it to 0-{ranks - 1}."
+            )
+    if choice.name == "xla" and (stale := [name for name in _DERIVED if name in os.environ]):
+        raise UsageError(f"{', '.join(stale)} would override what torch_xla derives from the ranks; unset it.")
+
+
+def export_neuron(choice: Choice, host: str, interface: str | None, cacheset: str | None, precompile: bool) -> None:
+    instance = choice.hardware.instance
+    _default(runtime_environment(choice.name))
+    if interface:
+        os.environ["CCOM_SOCKET_IFNAME"] = interface
+    # File locks are unreliable on shared file systems, so each host has a cache of its own.
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    cache = home / "hpcddp" / "neuron" / (cacheset or "default") / host
+    flags = os.environ.get("NEURON_CC_FLAGS", "")
+    if choice.name == "xla":
+        if os.environ.setdefault("PJRT_DEVICE", "NEURON") != "NEURON":
+            raise UsageError(f"PJRT_DEVICE={os.environ['PJRT_DEVICE']} would keep XLA off the Neuron cores; unset it.")
+        if "--cache_dir" not in flags:
+            _default({"NEURON_COMPILE_CACHE_URL": str(cache)})
+        # Compilers before SDK 2.27 cast fp32 to bf16 unasked, and a failed compilation is cached like any other.
+        wanted = ["--auto-cast=none", "--retry_failed_compilation"]
+        if precompile:
+            os.environ.update(dict.fromkeys(_EXTRACTION, "1"))
+    else:
+        _default(
+            {"TORCH_NEURONX_NEFF_CACHE_DIR": str(cache / "neff"), "TORCH_NEURONX_HLO_CACHE_DIR": str(cache / "hlo")}
+        )
+        if instance is not None and instance.family.startswith("trn1"):
+            _default({"NEURON_NUMA_PIN": "0"})  # its pinning assumes Trn2's eight cores to a chip
+        wanted = []
+    given = {word.partition("=")[0] for word in shlex.split(flags)}
+    if added := [word for word in wanted if word.partition("=")[0] not in given]:
+        os.environ["NEURON_CC_FLAGS"] = " ".join([flags, *added]).strip()
+
+
+def overridden_cache(choice: Choice) -> str | None:
+    """The user's setting that takes the place of --cacheset, if there is one."""
+    if choice.name == "xla" and "--cache_dir" in os.environ.get("NEURON_CC_FLAGS", ""):
+        return "--cache_dir in NEURON_CC_FLAGS"
+    name = "NEURON_COMPILE_CACHE_URL" if choice.name == "xla" else "TORCH_NEURONX_NEFF_CACHE_DIR"
+    return name if name in os.environ else None

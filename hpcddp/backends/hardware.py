@@ -1,0 +1,60 @@
+"""What this node has, read from device files and package metadata. Nothing is imported, opened or asked remotely."""
+
+import os
+import re
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+from hpcddp.instances import INSTANCES, Instance
+
+ROOT = Path("/")
+
+
+@dataclass(frozen=True)
+class Hardware:
+    product: str
+    neuron_chips: int
+    gpus: int
+    efas: int
+
+    @property
+    def instance(self) -> Instance | None:
+        return INSTANCES.get(self.product)
+
+
+def find_hardware() -> Hardware:
+    def devices(pattern: str) -> int:
+        return sum(bool(re.fullmatch(pattern + "[0-9]+", path.name)) for path in (ROOT / "dev").glob(pattern + "*"))
+
+    try:
+        product = (ROOT / "sys/devices/virtual/dmi/id/product_name").read_text().strip()
+    except OSError:
+        product = ""
+    fabric = list((ROOT / "sys/class/infiniband").glob("*"))
+    efas = sum(path.name.startswith(("efa", "rdmap")) for path in fabric)
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles")
+    return Hardware(product, devices("neuron"), 0 if hidden else devices("nvidia"), efas)
+
+
+def package_version(name: str) -> str | None:
+    try:
+        return metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def neuron_stack() -> tuple[str | None, str]:
+    """The backend that the installed Neuron packages serve, if any, and a description of them."""
+    version = package_version("torch-neuronx")
+    if version is None:
+        return None, "torch-neuronx is not installed"
+    if version == "1.0":
+        return None, "the installed torch-neuronx 1.0 is PyPI's placeholder"
+    # Native builds exist for several torch versions, so the entry point is a surer sign than the number.
+    groups = {point.group for point in metadata.distribution("torch-neuronx").entry_points}
+    if groups & {"torch.backends", "torch_dynamo_backends"}:
+        return "neuron", f"torch-neuronx {version} is the native stack"
+    if missing := [name for name in ("torch-xla", "libneuronxla") if package_version(name) is None]:
+        return None, f"torch-neuronx {version} is installed without {' and '.join(missing)}"
+    return "xla", f"torch-neuronx {version} is the XLA stack"

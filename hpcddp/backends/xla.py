@@ -1,0 +1,93 @@
+"""PyTorch/XLA, which is how trn1 trains. Importing this file starts torch_xla, so the environment comes first."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch_xla
+import torch_xla.core.xla_model as xm
+import torch_xla.distributed.xla_backend
+import torch_xla.runtime as xr
+from torch import Tensor
+
+from hpcddp.backends.base import Backend
+from hpcddp.errors import UsageError
+
+
+class XlaBackend(Backend):
+    lazy = True
+    overlaps_reduction = False
+    transport = "xla"
+    # As AWS's samples do for ZeRO and FSDP. One graph may not mix pinned and unpinned collectives.
+    pin_layout = False
+
+    def open(self, transport: str, deterministic: bool) -> None:
+        if self.choice.on_neuron:
+            import torch_neuronx  # noqa: F401  # registers the Neuron plug-in with PJRT
+
+        # XLA's world size is 1 until this has set up replication, and the first answer is kept for good.
+        if not dist.is_initialized():
+            dist.init_process_group("xla", init_method="xla://")
+        self.device = torch_xla.device()
+        self.job.channel.together(self._check_world)
+
+    def _check_world(self) -> None:
+        job, wanted = self.job, "NEURON" if self.choice.on_neuron else "CPU"
+        if xr.device_type() != wanted:
+            raise UsageError(
+                f"XLA opened a {xr.device_type()} device, not {wanted}; check that libneuronxla is installed and "
+                "that nothing imports torch_xla before hpcddp has set its environment."
+            )
+        if (xr.world_size(), xr.global_ordinal()) != (job.size, job.rank):
+            fix = (
+                "Import torch_xla only inside hpcddp.init(), and unset any PJRT_LOCAL_* or NEURON_PJRT_* variable."
+                if self.choice.on_neuron
+                else "XLA's CPU device has no collectives between processes; run one rank, or use --backend cpu."
+            )
+            raise UsageError(
+                f"XLA takes this process for rank {xr.global_ordinal()} of {xr.world_size()}, but it is rank "
+                f"{job.rank} of {job.size}, so all-reduce would silently do nothing or the wrong thing. {fix}"
+            )
+
+    def _seed_device(self, seed: int) -> None:
+        xm.set_rng_state(seed)
+
+    def rng_state(self) -> Tensor:
+        return torch.tensor([xm.get_rng_state()], dtype=torch.uint64).view(torch.uint8)
+
+    def set_rng_state(self, state: Tensor) -> None:
+        xm.set_rng_state(int(state.view(torch.uint64).item()))
+
+    def recompute(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        from torch_xla.utils.checkpoint import checkpoint
+
+        # The reentrant form, XLA's only one, gives no gradients to a block whose inputs need none.
+        if not any(isinstance(value, Tensor) and value.requires_grad for value in args):
+            return function(*args, **kwargs)
+        return checkpoint(lambda *inputs: function(*inputs, **kwargs), *args, use_reentrant=True)
+
+    def all_reduce(self, tensors: Sequence[Tensor], op: str = "sum") -> None:
+        xm.all_reduce(op, list(tensors), pin_layout=self.pin_layout)
+
+    def end_step(self) -> None:
+        torch_xla.sync()
+
+    def synchronize(self) -> None:
+        torch_xla.sync(wait=True)
+        xm.wait_device_ops()
+
+    def peak_memory(self) -> int:
+        if not self.choice.on_neuron:
+            return super().peak_memory()
+        try:
+            return int(xm.get_memory_info(self.device)["peak_bytes_used"])
+        except (RuntimeError, KeyError):  # a plug-in need not keep statistics
+            return 0
+
+    def capacity(self) -> int:
+        if not self.choice.on_neuron:
+            return super().capacity()
+        instance = self.choice.hardware.instance
+        return sys.maxsize if instance is None else instance.rank_memory

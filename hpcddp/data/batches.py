@@ -1,0 +1,163 @@
+"""From a data set to each step's microbatches, in this process or in spawned workers."""
+
+import pickle
+import random
+import signal
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
+
+from hpcddp.data.order import samples_at
+from hpcddp.errors import HpcddpError, UsageError
+from hpcddp.tensors import share
+
+Batch = tuple[Any, Any]
+_STOP_SIGNALS = {signal.SIGUSR1, signal.SIGTERM}
+
+
+def seed_generators(*parts: object) -> None:
+    seed = xxhash.xxh32_intdigest(repr(parts).encode())
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed)
+
+
+class Samples:
+    """A map-style data set and its collate function."""
+
+    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any] | None, seed: int, method: str) -> None:
+        kind = type(dataset).__name__
+        if isinstance(dataset, IterableDataset) or not (
+            hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+        ):
+            raise UsageError(
+                f"{method}() gave {kind}, which is not a map-style data set. A streaming one cannot give every rank "
+                "count the same batches or resume exactly; return one with __len__ and __getitem__."
+            )
+        if len(dataset) == 0:
+            raise UsageError(f"{method}() gave an empty {kind}; it needs at least one sample.")
+        self.dataset, self.size, self._collate, self._seed = dataset, len(dataset), collate, seed
+        self.plain = type(dataset) is TensorDataset and len(dataset.tensors) == 2 and collate is None
+        self.collate_is_random = False
+
+    def load(self, indices: np.ndarray, positions: Iterable[int]) -> Batch:
+        """Each sample is read with the generators seeded by its position, whichever process reads it."""
+        if self.plain:
+            rows = torch.from_numpy(indices)
+            return self.dataset.tensors[0].index_select(0, rows), self.dataset.tensors[1].index_select(0, rows)
+        items = []
+        for index, position in zip(indices.tolist(), positions):
+            seed_generators(self._seed, "sample", position)
+            items.append(self.dataset[index])
+        if self._collate is None:
+            _check_pair(items[0], "a sample of the data set")
+            try:
+                batch = default_collate(items)
+            except (RuntimeError, TypeError) as error:
+                raise UsageError(
+                    f"samples {indices.tolist()[:8]} cannot be stacked into a batch ({error}); add a collate(items) method that pads or converts them."
+                ) from None
+        else:
+            before = _generator_states()
+            batch = self._collate(items)
+            self.collate_is_random |= before != _generator_states()
+            _check_pair(batch, "what collate() gave")
+        return batch[0], batch[1]
+
+    def evaluation(self, part: int, parts: int, batch_size: int) -> Iterator[Batch]:
+        """One data rank's share, in order. Over all ranks each sample appears once."""
+        own = share(self.size, parts, part)
+        for start in own[::batch_size]:
+            indices = range(start, min(start + batch_size, own.stop))
+            yield self.load(np.array(indices), indices)
+
+
+def _generator_states() -> tuple[object, ...]:
+    return torch.get_rng_state().numpy().tobytes(), random.getstate(), np.random.get_state()[2]  # type: ignore[index]
+
+
+def _check_pair(value: object, what: str) -> None:
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        found = f"{type(value).__name__} of {len(value)}" if isinstance(value, tuple | list) else type(value).__name__
+        raise UsageError(
+            f"{what} is a {found}; it must be a pair (input, target), where input is a tensor, tuple or dict."
+        )
+
+
+class Steps:
+    """One data rank's microbatches, by step."""
+
+    def __init__(
+        self, samples: Samples, seed: int, global_batch_size: int, part: int, parts: int, microbatches: int
+    ) -> None:
+        self._samples, self._seed, self._global = samples, seed, global_batch_size
+        self._own = share(global_batch_size, parts, part)
+        self._cuts = [share(len(self._own), microbatches, index) for index in range(microbatches)]
+        self._first, self._ahead = 0, np.empty((0, 0), np.int64)
+
+    def indices(self, step: int) -> np.ndarray:
+        if not 0 <= step - self._first < len(self._ahead):  # shuffling many steps at once costs no more than one
+            steps = np.arange(step - 1, step + 4096 // len(self._own))
+            positions = steps[:, None] * self._global + np.array(self._own)
+            self._first, self._ahead = step, samples_at(positions, self._seed, self._samples.size)
+        return np.asarray(self._ahead[step - self._first])
+
+    def __getitem__(self, step: int) -> list[Batch] | HpcddpError:
+        indices, first = self.indices(step), (step - 1) * self._global + self._own.start
+        try:
+            return [
+                self._samples.load(indices[cut.start : cut.stop], range(first + cut.start, first + cut.stop))
+                for cut in self._cuts
+            ]
+        except HpcddpError as error:
+            return error  # raised in a worker, it would arrive wrapped in a traceback
+
+    def load(self, step: int) -> list[Batch]:
+        return _unwrap(self[step])
+
+    def stream(self, steps: Iterable[int], workers: int, pin: bool) -> Generator[list[Batch], None, None]:
+        if not workers:
+            yield from map(self.load, steps)
+            return
+        # Forking after MPI or EFA has registered memory can crash, so workers are spawned.
+        loader = DataLoader(
+            self,  # type: ignore[arg-type, var-annotated]
+            batch_size=None,
+            sampler=steps,
+            num_workers=workers,
+            collate_fn=_unchanged,
+            worker_init_fn=_ignore_stop_requests,
+            multiprocessing_context="spawn",
+            generator=torch.Generator(),
+            pin_memory=pin,
+        )
+        # Slurm signals every process of a job. Workers inherit this mask, which covers their start-up.
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+        try:
+            batches = iter(loader)
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            raise UsageError(
+                f"the data set cannot be sent to a loader worker ({error}). Define it at the top level of its file "
+                "and open files inside __getitem__, or drop --workers."
+            ) from None
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        yield from map(_unwrap, batches)
+
+
+def _unwrap(loaded: list[Batch] | HpcddpError) -> list[Batch]:
+    if isinstance(loaded, HpcddpError):
+        raise loaded
+    return loaded
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _ignore_stop_requests(worker: int) -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)

@@ -1,0 +1,206 @@
+"""A run's options. Each field is a flag of `train`; `run` and `doctor` take some of them."""
+
+import math
+import re
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+from hpcddp.errors import UsageError
+from hpcddp.instances import check_cacheset
+
+MAX_RANKS = 16_384
+MAX_TENSORS = 100_000
+DEFAULT_STEPS = 50
+DEFAULT_BATCH_SIZE = 8
+DEFAULT_LR = 0.001
+DEFAULT_CHECKPOINT_EVERY = "30m"
+DEFAULT_STALL_TIMEOUT = 600.0
+DEFAULT_STARTUP_TIMEOUT = 1200.0
+DEFAULT_SNAPSHOT_LIMIT = "8G"
+
+
+def _option(default: Any, group: str, help: str, *, least: float | None = None, above: float | None = None) -> Any:
+    return field(default=default, metadata={"group": group, "help": help, "least": least, "above": above})
+
+
+@dataclass
+class Options:
+    """None stands for "not given" wherever the default depends on something else."""
+
+    workload: str = _option("mlp", "what", "mlp, toy, arrays, discriminator, gpt, module:Class or file.py:Class")
+
+    backend: Literal["auto", "cpu", "cuda", "neuron", "xla"] = _option("auto", "where", "the devices to train on")
+    transport: Literal["auto", "mpi", "gloo"] = _option("auto", "where", "what carries tensors between CPU ranks")
+    interface: str | None = _option(None, "where", "the network interface between nodes (default: found by trial)")
+    out: str | None = _option(None, "where", "the run's folder (default: a new one under runs/)")
+
+    strategy: Literal["ddp", "zero1", "fsdp", "pipeline"] = _option("ddp", "how split", "how the model is split")
+    microbatches: int | None = _option(
+        None, "how split", "parts that a rank's batch is run in (default 1; under pipeline, one per stage)", least=1
+    )
+    stages: int | None = _option(None, "how split", "pipeline stages (default: one per rank)", least=1)
+    balance: str | None = _option(None, "how split", "layers in each stage, such as 2,1 (default: by size)")
+    pipeline_schedule: Literal["auto", "gpipe", "1f1b"] = _option(
+        "auto", "how split", "auto is 1f1b where there is a microbatch for every stage"
+    )
+    shard_size: int | None = _option(
+        None, "how split", "fsdp shards within groups of this many ranks (default: all)", least=1
+    )
+    activation_checkpointing: bool = _option(False, "how split", "recompute activations in backward to save memory")
+
+    steps: int | None = _option(None, "how long", f"the last step (default {DEFAULT_STEPS})", least=1)
+    epochs: float | None = _option(None, "how long", "passes over the data, in place of --steps", above=0)
+    batch_size: int | None = _option(
+        None, "how long", f"samples per data rank and step (default {DEFAULT_BATCH_SIZE})", least=1
+    )
+    global_batch_size: int | None = _option(None, "how long", "samples per step, in place of --batch-size", least=1)
+    seed: int = _option(1234, "how long", "decides the initial weights, sample order and dropout", least=0)
+    deterministic: bool = _option(False, "how long", "use only repeatable kernels, and no TF32")
+    workers: int = _option(0, "how long", "data loader processes per rank", least=0)
+
+    optimizer: Literal["sgd", "adam", "adamw"] | None = _option(None, "update", "default: the workload's, or sgd")
+    lr: float | None = _option(
+        None, "update", f"peak learning rate (default: the workload's, or {DEFAULT_LR})", least=0
+    )
+    momentum: float | None = _option(None, "update", "for sgd (default 0)", least=0)
+    weight_decay: float | None = _option(None, "update", "default: 0, or 0.01 for adamw", least=0)
+    warmup_steps: int = _option(0, "update", "steps over which the learning rate rises to --lr", least=0)
+    schedule: Literal["constant", "linear", "cosine"] = _option("constant", "update", "its course after warm-up")
+    clip_norm: float | None = _option(None, "update", "scale gradients down to this global norm", above=0)
+    clip_norm_type: Literal["1", "2", "inf"] = _option("2", "update", "which norm")
+
+    precision: Literal["fp32", "bf16"] = _option("fp32", "speed", "bf16 is autocast over fp32 weights")
+    compile: bool = _option(False, "speed", "use torch.compile")
+    profile: str | None = _option(None, "speed", "trace a few steps on these ranks: 0 (if bare), 0,3 or all")
+    precompile: bool = _option(False, "speed", "xla: only extract the graphs and compile them, once per node")
+    cacheset: str | None = _option(None, "speed", "the name of a per-host Neuron compile cache")
+
+    compare_params: bool = _option(True, "parity", "check that replicas agree and are finite")
+    parity_every: str = _option("auto", "parity", "steps between checks; auto keeps their cost under 2 percent")
+    cleanup: bool = _option(False, "parity", "remove the snapshots of a run that passed")
+    snapshot_limit: str = _option(DEFAULT_SNAPSHOT_LIMIT, "parity", "above this size keep only digests and suspects")
+    ignore_tensors: str | None = _option(None, "parity", "names that rightly differ by rank, such as 'experts.*,cache'")
+    audit: bool = _option(False, "parity", "check that the reduced gradient is the mean of the local ones")
+    reference: int = _option(0, "parity", "repeat this many first steps in plain PyTorch on one CPU", least=0)
+    on_mismatch: Literal["abort", "rollback"] = _option("abort", "parity", "rollback replays from the last checkpoint")
+
+    checkpoint_every: str | None = _option(
+        None, "survival", f"steps, a duration such as 90s, 15m or 2h, or off (default {DEFAULT_CHECKPOINT_EVERY})"
+    )
+    keep: int = _option(2, "survival", "checkpoints to keep, beside the one with the best evaluation loss", least=1)
+    resume: bool = _option(False, "survival", "continue from the newest good checkpoint in --out")
+    resume_from: str | None = _option(None, "survival", "continue from this checkpoint")
+    skip_steps: str | None = _option(None, "survival", "leave out these steps and their batches, such as 120-125,300")
+    stall_timeout: float | None = _option(
+        None,
+        "survival",
+        f"seconds without progress that end the job; 0 is never (default {DEFAULT_STALL_TIMEOUT:.0f}, "
+        "at which `run` only warns)",
+        least=0,
+    )
+    startup_timeout: float = _option(
+        DEFAULT_STARTUP_TIMEOUT, "survival", "seconds for all ranks to meet and open their devices", above=0
+    )
+
+    log_interval: int = _option(10, "output", "steps between lines of metrics", least=1)
+    eval_every: int | None = _option(None, "output", "steps between evaluations; 0 is never (default: last)", least=0)
+    tensorboard: bool = _option(False, "output", "also log to tensorboard/ in the run's folder")
+
+    def __post_init__(self) -> None:
+        for spec in fields(self):
+            value, least, above = getattr(self, spec.name), spec.metadata["least"], spec.metadata["above"]
+            if value is None or (least is None and above is None):
+                continue
+            if not math.isfinite(value) or (value < least if above is None else value <= above):
+                rule = f"at least {least}" if above is None else f"above {above}"
+                raise UsageError(f"{flag(spec.name)} {value} is out of range; give a finite number {rule}.")
+        for first, second in (("steps", "epochs"), ("batch_size", "global_batch_size")):
+            if getattr(self, first) is not None and getattr(self, second) is not None:
+                raise UsageError(f"{flag(first)} and {flag(second)} set the same thing; give only one of them.")
+        if self.seed >= 1 << 63:
+            raise UsageError(f"--seed {self.seed} does not fit 63 bits; give a smaller one.")
+        if self.momentum is not None and self.optimizer not in (None, "sgd"):
+            raise UsageError(f"--momentum is for sgd, not {self.optimizer}; drop it, or use --optimizer sgd.")
+        if self.resume and self.out is None:
+            raise UsageError("--resume continues the run in --out; add --out with that run's folder.")
+        if self.out == "":
+            raise UsageError("--out is empty; name a folder, or drop the option to get a new one under runs/.")
+        for needy in ("audit", "reference"):
+            if getattr(self, needy) and not self.compare_params:
+                raise UsageError(f"{flag(needy)} builds on the checks that --no-compare-params turns off; drop one.")
+        if self.on_mismatch == "rollback" and (not self.compare_params or self.checkpoint_every == "off"):
+            raise UsageError(
+                "--on-mismatch rollback needs checks and checkpoints; drop --no-compare-params and "
+                "--checkpoint-every off."
+            )
+        if self.cacheset is not None:
+            check_cacheset(self.cacheset)
+        parse_interval(self.parity_every)
+        parse_size(self.snapshot_limit)
+        parse_period(self.checkpoint_every)
+        parse_ranges("--skip-steps", self.skip_steps)
+        parse_balance(self.balance)
+        if self.profile != "all":
+            parse_ranges("--profile", self.profile, least=0)
+
+    def lr_factor(self, step: int, last_step: int) -> float:
+        """The share of the peak learning rate that a step uses. It is never zero, so no step is wasted."""
+        if step <= self.warmup_steps:
+            return step / self.warmup_steps
+        done = (step - 1 - self.warmup_steps) / max(1, last_step - self.warmup_steps)
+        return {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[self.schedule]
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def parse_interval(text: str | int) -> int | None:
+    """`--parity-every`: a number of steps, or None for auto."""
+    if text == "auto":
+        return None
+    if not re.fullmatch(r"0*[1-9][0-9]*", str(text)):
+        raise UsageError(f"--parity-every {text} is neither auto nor a whole number from 1; try --parity-every 10.")
+    return int(text)
+
+
+def parse_size(text: str) -> int:
+    found = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?([KMGT]?)(?:I?B)?", text.upper())
+    if not found:
+        raise UsageError(f"--snapshot-limit {text} is not a size; write bytes, or a size such as 500M or 8G.")
+    return int(float(found[1]) * 1024 ** " KMGT".index(found[2] or " "))
+
+
+def parse_period(text: str | None) -> tuple[int | None, float | None]:
+    """`--checkpoint-every`: steps or seconds. Neither means off."""
+    text = DEFAULT_CHECKPOINT_EVERY if text is None else text
+    if text == "off":
+        return None, None
+    if re.fullmatch(r"0*[1-9][0-9]*", text):
+        return int(text), None
+    found = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)([smh])", text)
+    if not found or not float(found[1]):
+        raise UsageError(f"--checkpoint-every {text} is neither steps nor a duration; write 500, 90s, 15m, 2h or off.")
+    return None, float(found[1]) * {"s": 1, "m": 60, "h": 3600}[found[2]]
+
+
+def parse_ranges(option: str, text: str | None, least: int = 1) -> list[range]:
+    ranges = []
+    for part in [] if text is None else text.split(","):
+        found = re.fullmatch(r"([0-9]+)(?:-([0-9]+))?", part.strip())
+        if not found or not least <= int(found[1]) <= int(found[2] or found[1]):
+            raise UsageError(f"{option} {text}: write numbers from {least} or rising ranges, such as 3,10-12.")
+        ranges.append(range(int(found[1]), int(found[2] or found[1]) + 1))
+    return ranges
+
+
+def parse_balance(text: str | None) -> list[int] | None:
+    if text is None:
+        return None
+    if not re.fullmatch(r" *[1-9][0-9]* *(, *[1-9][0-9]* *)*", text):
+        raise UsageError(f"--balance {text} must give each stage at least one layer; write counts such as 2,1.")
+    return [int(part) for part in text.split(",")]
+
+
+def parse_patterns(text: str | None) -> list[str]:
+    return [part.strip() for part in (text or "").split(",") if part.strip()]

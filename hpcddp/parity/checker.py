@@ -1,0 +1,270 @@
+"""The checks at one step, from the fixed-size message to the snapshot. Every rank must make each call."""
+
+import fnmatch
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import torch
+
+from hpcddp.backends.known_answer import wrong_values
+from hpcddp.errors import EXIT_PARITY, Finding, HpcddpError, ParityError, counted, format_bytes, name_some
+from hpcddp.launch.logs import log
+from hpcddp.parity import causes, finite
+from hpcddp.parity.digests import digests_of
+from hpcddp.parity.interval import Interval
+from hpcddp.parity.inventory import Inventory, Summary
+from hpcddp.parity.ledger import Ledger, gather_ledger
+from hpcddp.parity.selection import select
+from hpcddp.parity.vote import Disagreement, vote
+from hpcddp.placement import Names, Piece
+from hpcddp.record import Record
+from hpcddp.runs import step_name, to_json
+
+
+@dataclass
+class Subject:
+    """A model under check, whoever trains it."""
+
+    names: Names
+    pieces: Callable[[], list[Piece]]
+    local_buffers: set[str]
+    device: torch.device
+    clues: Callable[[], finite.Clues] = finite.Clues
+    local_grads: Callable[[], list[Piece]] = list
+    baseline: dict[str, bytes] = field(default_factory=dict)  # the buffers' digests before any forward pass
+    run: dict[str, Any] = field(default_factory=dict)
+
+
+def buffer_digests(pieces: Sequence[Piece]) -> dict[str, bytes]:
+    buffers = [piece for piece in pieces if piece.kind == "buffers"]
+    return dict(zip((piece.name for piece in buffers), digests_of([piece.tensor for piece in buffers])))
+
+
+class Checker:
+    def __init__(
+        self, record: Record, subject: Subject, every: int | None, limit: int, ignore: Sequence[str] = ()
+    ) -> None:
+        self.record, self.subject, self.job = record, subject, record.job
+        self.interval, self._limit, self._ignore = Interval(every), limit, ignore
+        self.agreed_at: int | None = None
+        self._ignored: dict[str, bool] = {}
+
+    def tally(self, check: str, compared: tuple[int, int], note: str | None = None) -> None:
+        """Count a check that found nothing. With nothing compared, `note` says why."""
+        entry = self.record.result["checks"][check]
+        if compared[0]:
+            entry.pop("note", None)
+            entry |= {"status": "passed", "steps": entry["steps"] + 1, "tensors": compared[0], "bytes": compared[1]}
+        if note and (compared[0] or not entry["steps"]):
+            entry["note"] = note
+
+    def ignores(self, piece: Piece) -> bool:
+        if piece.key not in self._ignored:
+            names = causes.tensor_names([piece.key])
+            self._ignored[piece.key] = any(fnmatch.filter(names, pattern) for pattern in self._ignore)
+        return self._ignored[piece.key]
+
+    def _inventory(self, pieces: list[Piece]) -> Inventory:
+        for piece in pieces:
+            if (piece.kind == "buffers" and piece.name in self.subject.local_buffers) or (
+                self._ignore and self.ignores(piece)
+            ):
+                piece.local = True
+        return Inventory(self.job.rank, pieces, self.subject.names.frozen)
+
+    def check_start(self) -> None:
+        """Before the first update, ranks must agree on everything but their gradients."""
+        inventory = self._inventory([each for each in self.subject.pieces() if each.kind not in ("grads", "settings")])
+        summary = Summary.of(self.job.channel.sum(inventory.message([])))
+        if not (summary.agree and summary.finite):
+            self._investigate(0, inventory)
+        self.agreed_at = 0
+
+    def check(
+        self,
+        step: int,
+        bad_loss: bool = False,
+        others: Sequence[Finding] = (),
+        spent: float = 0.0,
+        gradients: bool = True,
+    ) -> None:
+        """Raise `ParityError` unless replicas agree and are finite, and `others`, from the other checks, is empty.
+
+        `spent` is the time that the audit took at this step.
+        """
+        began = time.perf_counter()
+        self.job.progress.mark("parity check")
+        timings = self.interval.timings(step)
+        inventory = self._inventory([each for each in self.subject.pieces() if gradients or each.kind != "grads"])
+        summary = Summary.of(self.job.channel.sum(inventory.message([bad_loss, *timings])))
+        if not (summary.agree and summary.finite) or summary.extras[0]:
+            self._investigate(step, inventory, [each.check for each in others])
+        why = "there is one rank" if self.job.size == 1 else "no weight is replicated, so nothing was compared"
+        self.tally(
+            "replicas",
+            summary.compared if summary.replicated_weights else (0, 0),
+            None if summary.replicated_weights else why,
+        )
+        self.tally("finite", summary.scanned)
+        if others:
+            self.fail(step, list(others))
+        self.agreed_at = self.record.result["last_verified_step"] = step
+        self.interval.checked(step, time.perf_counter() - began + spent, summary.extras[1:])
+        self.record.result["parity_every"] = self.interval.steps
+
+    def all_finite(self) -> bool:
+        """For a run whose checks are off, which must still not checkpoint a NaN."""
+        pieces = self.subject.pieces()
+        for piece in pieces:
+            piece.local = True
+        return Summary.of(
+            self.job.channel.sum(Inventory(self.job.rank, pieces, self.subject.names.frozen).message([]))
+        ).finite
+
+    def _wrong_answers(self) -> list[int]:
+        return [
+            rank for rank, wrong in enumerate(self.job.channel.allgather(wrong_values(self.subject.device))) if wrong
+        ]
+
+    def check_devices(self, step: int) -> None:
+        if wrong := self._wrong_answers():
+            evidence = "A matrix product of small integers, which is exact on any working device, came out wrong."
+            cause = causes.CAUSES["wrong_answer"]
+            self.fail(
+                step, [causes.finding(self.job.topology, "replicas", "wrong_answer", step, wrong, [], evidence, cause)]
+            )
+
+    def _investigate(self, step: int, inventory: Inventory, also_failed: Sequence[str] = ()) -> None:
+        """Returns only if what differs turns out to be rightly local."""
+        job = self.job
+        ledger = gather_ledger(job.channel, inventory.rows())
+        disagreements = self._without_local_buffers(ledger, inventory.pieces)
+        clues = job.channel.gather(self.subject.clues())
+        nan = finite.trace(job.topology, ledger, clues, step, self.agreed_at) if job.rank == 0 else None
+        findings = [] if nan is None else [nan]
+        if job.channel.broadcast(bool(disagreements) and (nan is None or nan.code == "nan_local")):
+            findings += causes.diagnose(
+                job, inventory.pieces, disagreements, self._wrong_answers(), step, self.agreed_at
+            )
+        if findings := job.channel.broadcast(findings):
+            for check in also_failed:
+                self.record.result["checks"][check]["status"] = "failed"
+            self.fail(step, findings)
+
+    def _without_local_buffers(self, ledger: Ledger, pieces: list[Piece]) -> list[Disagreement]:
+        """A buffer that has moved on every rank, and not in step, follows each rank's data as BatchNorm's do."""
+        channel, disagreements = self.job.channel, vote(ledger.tables)
+        first = not self.agreed_at
+        candidates = channel.broadcast(
+            sorted(
+                {
+                    key.partition("/")[2]
+                    for each in disagreements
+                    if each.tie or first
+                    for key in each.tensors
+                    if key.startswith("buffers/")
+                }
+            )
+        )
+        if not candidates:
+            return disagreements
+        now = buffer_digests([piece for piece in pieces if piece.name in candidates])
+        still = {
+            name
+            for theirs in channel.allgather([name for name in now if self.subject.baseline.get(name) == now[name]])
+            for name in theirs
+        }
+        if not (moving := [name for name in candidates if name not in still]):
+            return disagreements
+        log.info(f"parity: not comparing {name_some(moving)}, which each rank updates from its own data")
+        self.subject.local_buffers.update(moving)
+        for table in ledger.tables:
+            table.compared &= [key.removeprefix("buffers/") not in moving for key in table.tensors]
+        return vote(ledger.tables)
+
+    def fail(self, step: int, findings: list[Finding]) -> NoReturn:
+        for each in findings:
+            entry = self.record.result["checks"][each.check]
+            entry.pop("note", None)
+            entry["status"] = "failed"
+        self.record.accuse(findings, EXIT_PARITY)
+        try:
+            path = self.snapshot(step, findings)
+        except HpcddpError as error:  # it must not hide the findings
+            log.warning(str(error))
+            path = None
+        raise ParityError(findings, path)
+
+    def header(self, step: int) -> dict[str, Any]:
+        result = self.record.result
+        return {
+            "step": step,
+            "strategy": result["strategy"],
+            "backend": result["backend"],
+            "run": to_json(self.subject.run),
+        }
+
+    def snapshot(self, step: int, findings: Sequence[Finding] = (), name: str | None = None) -> str | None:
+        if self.record.path is None:
+            return None
+        from hpcddp.parity.snapshot import write_snapshot
+
+        inventory = self._inventory(self.subject.pieces() + self.subject.local_grads())
+        ledger = gather_ledger(self.job.channel, inventory.rows())
+        suspects = {
+            f"{kind}/{each}"
+            for found in findings
+            for each in found.tensors
+            for kind in ("weights", "grads", "local_grads")
+        }
+        suspects.update(finite.not_finite(ledger)[0])
+        culprits = [rank for found in findings for rank in found.ranks]
+        selection = select(ledger, vote(ledger.tables), suspects, culprits, self._limit)
+        relative = f"parity/{name or step_name(step)}.h5"
+        write_snapshot(
+            self.job,
+            self.record.path / relative,
+            inventory.pieces,
+            self.subject.names,
+            ledger,
+            selection,
+            self.header(step),
+        )
+        if selection.left_out:
+            log.warning(f"the snapshot is {selection.left_out}.")
+        return str(self.record.shown_path / relative)
+
+    def write_model(self, step: int) -> None:
+        from hpcddp.parity.snapshot import write_model
+
+        assert self.record.path is not None
+        write_model(
+            self.job, self.record.path / "model.h5", self.subject.pieces(), self.subject.names, self.header(step)
+        )
+
+
+def enable(result: dict[str, Any], *checks: str) -> None:
+    """Until one of these compares something, it has not passed."""
+    for check in checks:
+        if result["checks"][check]["status"] == "off":
+            result["checks"][check] |= {"status": "not_applicable", "note": "no step was checked"}
+
+
+def verdict(result: dict[str, Any]) -> list[str]:
+    """A line for each check that was on."""
+    what = {
+        "replicas": "bit-identical between peers",
+        "finite": "free of NaN and infinity",
+        "reduction": "equal to the mean of the ranks' own",
+        "reference": "equal to plain PyTorch's, within rounding",
+    }
+    lines = []
+    for name, entry in result["checks"].items():
+        if entry["status"] == "passed":
+            text = f"passed: {counted(entry['tensors'], 'tensor')} ({format_bytes(entry['bytes'])}) {what[name]} at {counted(entry['steps'], 'step')}"
+            lines.append(f"{name:<10}{text}{'; ' + entry['note'] if 'note' in entry else ''}")
+        elif entry["status"] == "not_applicable":
+            lines.append(f"{name:<10}not applicable: {entry['note']}")
+    return lines or ["parity    off: nothing was checked"]

@@ -1,0 +1,88 @@
+"""A tensor's digest, and whether it is finite."""
+
+import math
+from functools import cache
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+
+from hpcddp.tensors import as_array, to_host
+
+_ROW = 1 << 12
+_ROWS_AT_ONCE = 1 << 9  # 8 MiB of input, whose products stay in a GPU's L2 cache
+
+
+def host_digest(tensor: Tensor) -> bytes:
+    """XXH3-128 of the values in row-major order."""
+    try:
+        return xxhash.xxh3_128_digest(tensor.detach().numpy())  # type: ignore[arg-type]
+    except (TypeError, ValueError, RuntimeError, BufferError):  # another device, layout or type
+        return xxhash.xxh3_128_digest(as_array(to_host(tensor)).reshape(-1).view(np.uint8))  # type: ignore[arg-type]
+
+
+def _odd_numbers(count: int, salt: int, device: torch.device) -> Tensor:
+    """SplitMix64's outputs, made odd."""
+    x = (np.arange(1, count + 1, dtype=np.uint64) + np.uint64(salt << 40)) * np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return torch.from_numpy(((x ^ (x >> np.uint64(31))) | np.uint64(1)).view(np.int64)).to(device)
+
+
+@cache
+def _weights(count: int, salt: int, device: torch.device) -> Tensor:
+    return _odd_numbers(count, salt, device)
+
+
+def fingerprint(tensor: Tensor) -> Tensor:
+    """A 64-bit digest computed where the tensor is, so that a check copies no model to the host.
+
+    It is the sum, modulo 2^64, of each 32-bit word times an odd pseudo-random number for its position. An odd factor
+    loses no bits, so any change within one word changes the sum; moved words and several flips cancel with a chance
+    of about 2^-32 at worst.
+    """
+    flat = (tensor.to_dense() if tensor.is_sparse else tensor).detach().resolve_conj().contiguous().view(-1)
+    if not flat.numel():
+        return torch.zeros((), dtype=torch.int64, device=flat.device)
+    words = flat.view({1: torch.int8, 2: torch.int16}.get(flat.element_size(), torch.int32))
+    columns, whole = _weights(_ROW, 0, flat.device), len(words) // _ROW * _ROW
+    sums = [(block * columns).sum(1) for block in words[:whole].view(-1, _ROW).split(_ROWS_AT_ONCE) if whole]
+    sums.append((words[whole:] * columns[: len(words) - whole]).sum(0, keepdim=True))
+    rows = torch.cat(sums)
+    return (rows * _weights(1 << len(rows).bit_length(), 1, flat.device)[: len(rows)]).sum()
+
+
+def digests_of(tensors: list[Tensor]) -> list[bytes]:
+    """Neuron has no exact 64-bit integers, so only CUDA tensors are digested on their device."""
+    on_gpu = [fingerprint(tensor).to(tensor.device) for tensor in tensors if tensor.is_cuda]
+    prints = iter(torch.stack([each.to(on_gpu[0].device) for each in on_gpu]).cpu().numpy() if on_gpu else ())
+    return [xxhash.xxh3_128_digest(next(prints).tobytes()) if each.is_cuda else host_digest(each) for each in tensors]
+
+
+def _scannable(tensor: Tensor) -> Tensor:
+    # Neuron's reductions may drop a NaN, so its tensors are read on the host.
+    tensor = tensor.detach() if tensor.is_cuda or tensor.is_cpu else to_host(tensor)
+    if tensor.is_sparse:
+        tensor = tensor.coalesce().values()
+    if tensor.is_complex():
+        return torch.view_as_real(tensor.resolve_conj())
+    return tensor.float() if tensor.element_size() == 1 else tensor
+
+
+def is_finite(tensor: Tensor, allow_infinity: bool = False) -> bool:
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        return True
+    tensor = _scannable(tensor)
+    # A sum is the fastest pass, and is finite only if every term is. The converse fails when it overflows.
+    return math.isfinite(tensor.sum().item()) or not (tensor.isnan() if allow_infinity else ~tensor.isfinite()).any()
+
+
+def surely_finite(tensors: list[Tensor]) -> bool:
+    """A quick pass that waits for a device once. False means that `is_finite` must have a closer look."""
+    sums = [_scannable(each).sum() for each in tensors if each.is_floating_point() or each.is_complex()]
+    on_gpu = [each.double() for each in sums if each.is_cuda]
+    total = sum(each.item() for each in sums if not each.is_cuda)
+    return math.isfinite(
+        total + (torch.stack([each.to(on_gpu[0].device) for each in on_gpu]).sum().item() if on_gpu else 0)
+    )

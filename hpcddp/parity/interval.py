@@ -1,0 +1,44 @@
+"""When to check."""
+
+import math
+import statistics
+import time
+from collections import deque
+
+BUDGET = 0.02
+# A check also evicts the step's data from the caches, which its own clock does not see.
+_AIM = 0.75 * BUDGET
+
+
+class Interval:
+    """A fixed interval, or the shortest whose checks cost under 2% of training time.
+
+    Ranks add their timings to the check's own message, so all of them choose the same from the same sums.
+    """
+
+    def __init__(self, fixed: int | None) -> None:
+        self.automatic, self.steps = fixed is None, fixed or 1
+        self._last: int | None = None
+        self._resumed = time.perf_counter()
+        self._costs: deque[float] = deque(maxlen=5)
+        self._paces: deque[float] = deque(maxlen=3)
+
+    def due(self, step: int) -> bool:
+        if self._last is None:
+            return True
+        return step - self._last >= self.steps if self.automatic else step % self.steps == 0
+
+    def timings(self, step: int) -> list[int]:
+        """Nanoseconds for a check and for a step, as this rank has seen them."""
+        if self._last is not None and step > self._last:
+            self._paces.append((time.perf_counter() - self._resumed) / (step - self._last))
+        if len(self._costs) < 2 or not self._paces:  # the first check and the first step warm things up
+            return [0, 0]
+        return [int(1e9 * statistics.median_low(self._costs)), int(1e9 * min(self._paces))]
+
+    def checked(self, step: int, seconds: float, summed_timings: list[int]) -> None:
+        cost, pace = summed_timings
+        if self.automatic and pace:
+            self.steps = max(1, math.ceil(cost / (_AIM * pace)))
+        self._costs.append(seconds)
+        self._last, self._resumed = step, time.perf_counter()

@@ -1,0 +1,187 @@
+"""Building a model without exhausting the node, and refusing one that cannot fit its devices."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.optim import Optimizer
+
+from hpcddp.backends.base import host_memory
+from hpcddp.errors import UsageError, counted, format_bytes
+from hpcddp.launch.channel import Channel
+from hpcddp.strategies.plan import Plan
+from hpcddp.tensors import as_array, to_host
+from hpcddp.world import World
+
+
+@contextmanager
+def hollow_beyond(budget: int) -> Iterator[None]:
+    """Parameters registered after `budget` bytes of them go to the meta device, before anything initialises them.
+
+    Buffers and other tensors stay real, so this works for models that cannot be built on the meta device.
+    """
+    seen: set[int] = set()
+    spent = 0
+
+    def register(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
+        nonlocal spent
+        if parameter is None or parameter.is_meta or id(parameter) in seen or nn.parameter.is_lazy(parameter):
+            return None
+        spent += parameter.nbytes
+        if spent <= budget:
+            seen.add(id(parameter))
+        else:
+            make_hollow(parameter)
+        return None
+
+    handle = register_module_parameter_registration_hook(register)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*to a meta parameter")
+            yield
+    finally:
+        handle.remove()
+
+
+def make_hollow(parameter: Tensor) -> Tensor:
+    """Move a parameter to the meta device, keeping its identity and so its ties. Returns the values that it had."""
+    return replace_values(parameter, torch.empty_like(parameter, device="meta"))
+
+
+def replace_values(parameter: Tensor, values: Tensor) -> Tensor:
+    other = nn.Parameter(values, parameter.requires_grad)
+    vars(other).update(vars(parameter))
+    torch.utils.swap_tensors(parameter, other)
+    return other.detach()
+
+
+def build_model(world: World, model: nn.Module | Callable[[], nn.Module], plan: Plan) -> nn.Module:
+    job = world._job
+    if not isinstance(model, nn.Module):
+        if plan.split.strategy in ("fsdp", "pipeline"):
+            budget = int(0.9 * host_memory()) if world.rank == 0 else 0
+        else:
+            budget = min(world._backend.capacity(), int(0.9 * host_memory()) // job.topology.machine_ranks)
+        with job.progress.long("building the model"):
+            model = _build(model, budget)
+    job.channel.together(lambda: _check_model(world, model, plan))
+    signature = [(name, tuple(each.shape), each.dtype, each.requires_grad) for name, each in _named_tensors(model)]
+    expected = job.channel.broadcast(signature)
+    job.channel.together(lambda: _check_same(signature, expected))
+    return model
+
+
+def _build(factory: Callable[[], nn.Module], budget: int) -> nn.Module:
+    try:
+        with hollow_beyond(budget):
+            model = factory()
+    except RuntimeError as error:
+        if "can't allocate memory" not in str(error):
+            raise
+        with torch.device("meta"):  # only to say how much it needs
+            model = factory()
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"the model is a {type(model).__name__}; return a torch.nn.Module.")
+    return model
+
+
+def _named_tensors(model: nn.Module) -> list[tuple[str, Tensor]]:
+    return [*model.named_parameters(), *model.named_buffers()]
+
+
+def _check_same(own: list[tuple[object, ...]], expected: list[tuple[object, ...]]) -> None:
+    if own != expected:
+        mine, theirs = next((pair for pair in zip(own, expected) if pair[0] != pair[1]), (len(own), len(expected)))
+        raise UsageError(
+            f"this rank's model has {mine} where rank 0's has {theirs}; build the same model on every rank."
+        )
+
+
+def _check_model(world: World, model: nn.Module, plan: Plan) -> None:
+    if lazy := [name for name, each in _named_tensors(model) if nn.parameter.is_lazy(each)]:
+        raise UsageError(
+            f"{lazy[0]} has no shape yet; give the lazy layer its sizes, or run one batch through it first."
+        )
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise UsageError("the model has no parameter that requires a gradient; unfreeze at least one.")
+    weights = sum(parameter.nbytes for parameter in model.parameters())
+    trained = sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
+    defaults = make_optimizer(plan, model).defaults
+    state = trained * (2 if "betas" in defaults else 1 if defaults.get("momentum") else 0)
+    needs = memory_needs(weights, trained, state, world.size, plan.split.shard_size, plan.split.stages)
+    strategy, capacity = plan.split.strategy, world._backend.capacity()
+    size = f"the model has {sum(parameter.numel() for parameter in model.parameters()):,} parameters"
+    if needs[strategy] > capacity:
+        best = memory_needs(weights, trained, state, world.size, world.size, 1)
+        fix = next(
+            (
+                f"--strategy {other}{' without --shard-size' * (other == strategy)} would need {format_bytes(best[other])}"
+                for other in ("zero1", "fsdp")
+                if best[other] <= capacity
+            ),
+            f"--strategy fsdp would fit it on {counted(-(-(weights + trained + state) // capacity), 'rank')} "
+            "with this much memory each",
+        )
+        raise UsageError(
+            f"{size}. Under {strategy}, its weights, gradients and optimizer state need {format_bytes(needs[strategy])} "
+            f"on each rank before any activations, and a rank has {format_bytes(capacity)}. {fix}."
+        )
+    whole_here = world.rank == 0 or strategy in ("ddp", "zero1")
+    if whole_here and any(parameter.is_meta for parameter in model.parameters()):
+        raise UsageError(
+            f"{size} ({format_bytes(weights)}), which are on the meta device or too many to build in this node's "
+            f"{format_bytes(host_memory())} of host memory. Return a model with real weights; under --strategy fsdp "
+            "only rank 0 holds it whole."
+        )
+
+
+def memory_needs(weights: int, grads: int, state: int, size: int, shard_size: int, stages: int) -> dict[str, int]:
+    """A lower bound on each strategy's bytes per rank."""
+    total = weights + grads + state
+    return {
+        "ddp": total,
+        "zero1": weights + grads + state // size,
+        "fsdp": total // shard_size,
+        "pipeline": total // min(stages, size),
+    }
+
+
+def make_optimizer(plan: Plan, model: nn.Module) -> Optimizer:
+    try:
+        optimizer = plan.optimizer(model)
+    except TypeError as error:
+        if "can only optimize Tensors" not in str(error) and "not iterable" not in str(error):
+            raise
+        raise UsageError(
+            "the optimizer function is given the model; pass model.parameters() to the optimizer."
+        ) from None
+    if not isinstance(optimizer, Optimizer):
+        raise UsageError(f"the optimizer is a {type(optimizer).__name__}; return one torch.optim.Optimizer.")
+    if isinstance(optimizer, torch.optim.LBFGS):
+        raise UsageError(
+            "LBFGS re-evaluates the loss inside its step, which no strategy offers; use another optimizer."
+        )
+    own = {id(parameter) for parameter in model.parameters()}
+    if any(id(each) not in own for group in optimizer.param_groups for each in group["params"]):
+        raise UsageError(
+            "the optimizer holds parameters that are not the model's, so they would never be trained or reduced; "
+            "build it from the model that it is given."
+        )
+    return optimizer
+
+
+def from_first(channel: Channel, tensor: Tensor) -> Tensor:
+    """Rank 0's values of a tensor, on the host. They go over the host channel, which keeps every bit."""
+    values = to_host(tensor) if channel.rank == 0 else torch.empty(tensor.shape, dtype=tensor.dtype)
+    channel.broadcast_array(as_array(values))
+    return values
+
+
+def copy_from_first(channel: Channel, tensors: list[Tensor]) -> None:
+    for tensor in tensors:
+        values = from_first(channel, tensor)
+        if channel.rank:
+            tensor.detach().copy_(values)

@@ -1,0 +1,184 @@
+"""The strategies for a lazy backend, on torch_xla's own engines. Each step is one graph with fixed shapes."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from hpcddp.errors import UsageError
+from hpcddp.launch.logs import log
+from hpcddp.placement import Piece, state_pieces
+from hpcddp.strategies.base import Strategy
+from hpcddp.strategies.blocks import checkpoint_activations, sharding_units
+from hpcddp.strategies.building import copy_from_first, from_first, make_hollow, replace_values
+from hpcddp.strategies.ddp import Replicated, rebuilder
+
+
+def _row_shard(strategy: Strategy, kind: str, name: str, shard: Tensor) -> Piece:
+    """torch_xla pads the first dimension to a multiple of the world size and cuts it evenly."""
+    shape, rank = strategy.names.shapes[name], strategy.job.rank
+    return Piece(
+        kind, name, shard, strategy.alone, shape, (min(shape[0], rank * shard.shape[0]), *[0] * (len(shape) - 1))
+    )
+
+
+def _refuse_scalars(strategy: Strategy) -> None:
+    if scalars := [name for name, shape in strategy.names.shapes.items() if not shape]:
+        raise UsageError(
+            f"{scalars[0]} is a scalar, which torch_xla cannot shard; give it the shape (1,), or use --strategy ddp."
+        ).on_every_rank()
+
+
+class LazyReplicated(Replicated):
+    """AWS does not support the DDP wrapper on XLA. One all-reduce carries the gradients and the totals."""
+
+    def split(self) -> None:
+        self.place_replica()
+        self.run_model = self.model
+        self.optimizer = self.build_optimizer()
+
+    def accumulating(self, last: bool) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def fill_missing(self) -> list[Tensor]:
+        """Every rank must put the same tensors into its collectives."""
+        trainable = {name: each for name, each in self.parameters.items() if each.requires_grad}
+        used = self.used_anywhere([name for name, each in trainable.items() if each.grad is None])
+        for name in used:
+            if trainable[name].grad is None:
+                trainable[name].grad = torch.zeros_like(trainable[name])
+        return [each.grad for each in trainable.values() if each.grad is not None]
+
+    def reduce(self, totals: Tensor) -> None:
+        self.backend.all_reduce([*self.fill_missing(), totals])
+        self.scale_gradients(self.scale(totals))
+
+
+class _Rehearsed(Exception):
+    pass
+
+
+class LazyZero(LazyReplicated):
+    """torch_xla's ZeRO reduces, updates and gathers in one call. Its own clipping knows only the 2-norm, so that is
+    off, and a hook on the inner optimizer scales and clips the reduced shards."""
+
+    sharded_gradients = True
+
+    def build_optimizer(self) -> Optimizer:
+        from torch_xla.distributed.zero_redundancy_optimizer import ZeroRedundancyOptimizer
+
+        _refuse_scalars(self)
+        whole = super().build_optimizer()
+        groups = [dict(group) for group in whole.param_groups]
+        logging.disable(logging.WARNING)  # it warns that master weights are not saved; they equal the fp32 weights
+        try:
+            sharded = ZeroRedundancyOptimizer(
+                groups, rebuilder(whole), grad_clipping=False, pin_layout=False, **whole.defaults
+            )
+        finally:
+            logging.disable(logging.NOTSET)
+        self._local: Optimizer = sharded.base_optimizer
+        names = {id(parameter): name for name, parameter in self.parameters.items()}
+        self._shards: dict[str, Tensor] = {
+            names[id(parameter)]: shard
+            for outer, inner in zip(sharded.param_groups, self._local.param_groups)
+            for parameter, shard in zip(outer["params"], inner["params"])
+        }
+        self._gradients: dict[str, Tensor] = {}
+        self._rehearsing = False
+        self._local.register_step_pre_hook(lambda *_: self._reduced())
+        return sharded  # type: ignore[no-any-return]
+
+    def _reduced(self) -> None:
+        self._gradients = {name: shard.grad for name, shard in self._shards.items() if shard.grad is not None}
+        self.scale_gradients(self.scale(self.totals, self.data_size))  # it left the mean
+        if self._rehearsing:
+            raise _Rehearsed
+        self.finish_gradients()
+
+    def update(self) -> None:
+        self.fill_missing()
+        self.backend.all_reduce([self.totals])
+        self.optimizer.step()
+        for parameter in self.parameters.values():
+            parameter.grad = None  # unreduced, and not worth an output of the graph
+
+    def reduce(self, totals: Tensor) -> None:
+        self._rehearsing = True
+        try:
+            self.update()
+        except _Rehearsed:
+            self._local.zero_grad()
+        finally:
+            self._rehearsing = False
+
+    def gradient_pieces(self) -> list[Piece]:
+        return [_row_shard(self, "grads", name, gradient) for name, gradient in self._gradients.items()]
+
+    def optimizer_state(self, name: str) -> dict[str, Any] | None:
+        return self._local.state[self._shards[name]] if name in self._shards else None
+
+    def optimizer_pieces(self, name: str) -> Iterator[Piece]:
+        if name in self._shards:
+            yield from state_pieces(
+                _row_shard(self, "weights", name, self._shards[name]), self._local.state[self._shards[name]]
+            )
+
+    def state_template(self, name: str) -> Tensor:
+        return self._shards[name]
+
+    def weights_loaded(self) -> None:
+        for name, shard in self._shards.items():
+            piece = _row_shard(self, "weights", name, shard)
+            piece.assign(self.weights(name).host()[piece.box])
+
+
+class LazySharded(Strategy):
+    sharded_gradients = True
+
+    def split(self) -> None:
+        from torch_xla.distributed.fsdp import XlaFullyShardedDataParallel
+
+        log.warning("fsdp on the xla backend is experimental: AWS lists it as unsupported. Verify with --reference 1.")
+        _refuse_scalars(self)
+        model = self.model
+        if self.plan.activation_checkpointing:
+            checkpoint_activations(self.backend, model)
+        copy_from_first(self.channel, list(model.buffers()))
+        # The wrapper renames parameters, so the optimizer's groups are noted first.
+        self.parameters = dict(model.named_parameters())
+        whole = self.build_optimizer()
+        names = {id(parameter): name for name, parameter in self.parameters.items()}
+        groups = [{**group, "params": [names[id(each)] for each in group["params"]]} for group in whole.param_groups]
+        shards: dict[str, Tensor] = {}
+
+        def wrap(unit: nn.Module) -> nn.Module:
+            own = [parameter for parameter in unit.parameters() if id(parameter) in names]
+            for parameter in own:  # one unit at a time is whole on a device
+                self.job.progress.mark("sending each rank its shard")
+                replace_values(parameter, from_first(self.channel, make_hollow(parameter)))
+            order = [names[id(parameter)] for parameter in own]
+            wrapped = XlaFullyShardedDataParallel(unit, shard_param_on_dim_0=True, pin_layout_in_collective_ops=False)
+            shards.update(zip(order, wrapped.sharded_params, strict=True))
+            return wrapped  # type: ignore[no-any-return]
+
+        units = sharding_units(model)
+        for path, module in list(model.named_modules()):
+            if module in units:
+                model.set_submodule(path, wrap(module))
+        self.run_model = wrap(model)
+        self.parameters = {name: shards[name] for name in self.names.shapes}
+        self.optimizer = rebuilder(whole)(
+            [{**group, "params": [shards[each] for each in group["params"]]} for group in groups]
+        )
+
+    def weights(self, name: str) -> Piece:
+        return _row_shard(self, "weights", name, self.parameters[name])
+
+    def reduce(self, totals: Tensor) -> None:
+        self.backend.all_reduce([totals])
+        self.scale_gradients(self.scale(totals, self.data_size))  # the wrapper left the mean

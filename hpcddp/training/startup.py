@@ -1,0 +1,98 @@
+"""From options to a running trainer. What can be refused is refused before any device opens."""
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+from hpcddp.backends.choice import check_supported
+from hpcddp.backends.environment import extracting_graphs
+from hpcddp.errors import UsageError
+from hpcddp.launch.job import Job
+from hpcddp.options import DEFAULT_STALL_TIMEOUT, Options, parse_balance, parse_ranges
+from hpcddp.record import Record
+from hpcddp.recovery import stops
+from hpcddp.recovery.stalls import watching
+from hpcddp.strategies.plan import plan_split
+from hpcddp.training import resuming
+from hpcddp.world import choose_backend, importing, open_world
+
+
+def train(
+    job: Job,
+    options: Options,
+    load_workload: Callable[[], Any],
+    listener: Callable[[dict[str, Any]], None] | None = None,
+) -> Record:
+    """Every rank must call it, inside `job.guard()`. `listener` gets each line of metrics, on every rank."""
+    together = job.channel.together
+    choice = choose_backend(job, options)
+
+    def plan() -> Any:
+        check_supported(
+            choice,
+            job.size,
+            strategy=options.strategy,
+            shard_size=options.shard_size,
+            compile=options.compile,
+            audit=options.audit,
+            precompile=options.precompile,
+        )
+        if (
+            options.profile not in (None, "all")
+            and max(each[-1] for each in parse_ranges("--profile", options.profile, 0)) >= job.size
+        ):
+            raise UsageError(
+                f"--profile {options.profile} names a rank that this job lacks; use 0 to {job.size - 1}, or all."
+            )
+        return plan_split(
+            job.size,
+            options.strategy,
+            options.microbatches,
+            options.stages,
+            parse_balance(options.balance),
+            options.pipeline_schedule,
+            options.shard_size,
+        )
+
+    split = together(plan)
+    record = Record(job, choice.name, options.strategy)
+    extracting = choice.on_neuron and extracting_graphs()
+    if not extracting:
+        record.claim(
+            options.out, resuming.continues_in_place(options), "add --resume to continue it, or give another --out"
+        )
+    with open_world(job, choice, options) as world:
+        with importing():
+            from hpcddp.training import precompile
+            from hpcddp.training.keeper import can_checkpoint
+            from hpcddp.training.recipe import check_optimizer_options, make_recipe, method
+            from hpcddp.training.trainer import Trainer
+
+            import_module("torch._dynamo")  # as the first optimizer would
+            workload = together(load_workload)
+        together(lambda: check_optimizer_options(options, workload))
+        if options.precompile:
+            together(precompile.check_compiler)
+        checkpoints = not extracting and can_checkpoint(record, options)
+        start = None if extracting else resuming.find_start(record, options)
+        batch = start and together(lambda: resuming.saved_batch_size(start, options, workload, split.data_size))
+        if prepare := method(workload, "prepare"):
+            job.progress.mark("prepare()")
+            together(lambda: prepare() if world.local_rank == 0 else None)
+        with watching(record, DEFAULT_STALL_TIMEOUT if options.stall_timeout is None else options.stall_timeout):
+            recipe = make_recipe(job, choice, options, workload, split, batch)
+            if extracting:
+                precompile.extract_graphs(world, recipe)
+            else:
+                if start is not None:
+                    together(lambda: resuming.check_position(start, recipe.samples.size, recipe.last_step))
+                trainer = Trainer(world, record, recipe, start, checkpoints, listener)
+                status = trainer.run()
+    if extracting:
+        if options.precompile:
+            precompile.compile_graphs(job)
+        status = 0
+    stops.requested.clear()
+    record.finish(status)
+    job.channel.barrier()
+    return record

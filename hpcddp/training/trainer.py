@@ -1,0 +1,247 @@
+"""The training loop."""
+
+import math
+import shutil
+import time
+from contextlib import closing
+from dataclasses import asdict
+
+from torch import nn
+
+from hpcddp.data.batches import Batch, seed_generators
+from hpcddp.errors import EXIT_STOPPED, Finding, ParityError, counted
+from hpcddp.launch.logs import log
+from hpcddp.options import parse_interval, parse_patterns, parse_ranges, parse_size
+from hpcddp.parity.checker import verdict
+from hpcddp.parity.engine_checks import EngineChecks
+from hpcddp.parity.reference import has_batch_statistics
+from hpcddp.record import Record
+from hpcddp.recovery.checkpoints import Checkpoint
+from hpcddp.recovery.manifest import set_aside
+from hpcddp.runs import recorded_environment
+from hpcddp.training.keeper import Keeper
+from hpcddp.training.meter import Listener, Meter
+from hpcddp.training.profiling import Profiler
+from hpcddp.training.recipe import Recipe
+from hpcddp.training.referee import Referee
+from hpcddp.training.resuming import describe_run
+from hpcddp.workloads.loading import field_values
+from hpcddp.world import World
+
+
+class Trainer:
+    def __init__(
+        self,
+        world: World,
+        record: Record,
+        recipe: Recipe,
+        start: Checkpoint | None,
+        checkpoints: bool,
+        listener: Listener | None,
+    ) -> None:
+        self.record, self.recipe, self.options, self.job = record, recipe, recipe.options, world._job
+        options = self.options
+        self.engine = recipe.build_engine(world)
+        strategy = self.engine._strategy
+        if start is not None:
+            start.load(strategy, keep_lr=True)
+        self.steps = recipe.steps_of(self.engine.data_rank)
+        self.skipped = parse_ranges("--skip-steps", options.skip_steps)
+        every, limit = parse_interval(options.parity_every), parse_size(options.snapshot_limit)
+        self.checks = EngineChecks(
+            record, strategy, every, limit, options.audit, parse_patterns(options.ignore_tensors)
+        )
+        self.checks.samples = lambda: self.steps.indices(self.engine.steps).tolist()
+        self.checker = self.checks.checker
+        self.checker.subject.run = self._snapshot_facts()
+        self.referee = Referee(recipe, self.engine, self.checker) if options.reference else None
+        run = describe_run(options, recipe.workload) | {
+            "global_batch_size": recipe.global_batch_size,
+            "samples": recipe.samples.size,
+        }
+        self.keeper = Keeper(record, options, strategy, self.checker, checkpoints, run)
+        self._open_record(start)
+        self._announce(world, start)
+        self.meter = Meter(record, recipe, self.engine, listener)
+        chosen = options.profile == "all" or any(
+            world.rank in each
+            for each in parse_ranges("--profile", None if options.profile == "all" else options.profile, 0)
+        )
+        assert record.path is not None
+        self.profiler = options.profile and Profiler(
+            self.job, chosen, record.path / "profile", self.engine.steps + 1, recipe.last_step
+        )
+
+    def run(self) -> int:
+        """Train to the last step or a stop request, and return the exit status."""
+        if self.options.compare_params:
+            self.checks.enable()
+            self.checker.check_start()
+        if self.options.on_mismatch == "rollback" and self.record.result["checkpoint"] is None:
+            self.keeper.save()  # somewhere to go back to
+        with closing(self.meter):
+            while True:
+                try:
+                    finished = self.train()
+                    break
+                except ParityError as error:
+                    self.keeper.roll_back(error)
+        self.keeper.close()
+        self._conclude(finished)
+        return 0 if finished else EXIT_STOPPED
+
+    def train(self) -> bool:
+        """The steps from where the engine stands. Returns whether it reached the last."""
+        options, engine, last = self.options, self.engine, self.recipe.last_step
+        wanted = (step for step in range(engine.steps + 1, last + 1) if not self._skips(step))
+        final = next((step for step in range(last, engine.steps, -1) if not self._skips(step)), None)
+        eval_loss = None
+        with closing(
+            self.steps.stream(wanted, options.workers, pin=engine._strategy.backend.name == "cuda")
+        ) as batches:
+            for step in range(engine.steps + 1, last + 1):
+                if self._skips(step):
+                    engine.skip()
+                    continue
+                began = time.perf_counter()
+                save, stop = self.keeper.agree(step)
+                self.job.progress.mark("loading data", step)
+                self.take_step(next(batches), check=save or stop or step == final or self.keeper.replaying)
+                self.meter.count(time.perf_counter() - began)
+
+                evaluation = None
+                if self.recipe.held_out and (step == final or (options.eval_every and step % options.eval_every == 0)):
+                    evaluation = engine.evaluate(
+                        self.recipe.evaluation_batches(engine.data_rank), self.recipe.method("metrics")
+                    )
+                if evaluation or step == final or step % options.log_interval == 0:
+                    self.meter.log(evaluation)
+                eval_loss = evaluation["loss"] if evaluation else None
+                if step != final and save:
+                    self.keeper.save(eval_loss, overlap=not stop)
+                if step != final and stop:
+                    return False
+        self._write_results(trained=final is not None, eval_loss=eval_loss)
+        return True
+
+    def take_step(self, microbatches: list[Batch], check: bool) -> None:
+        engine, step = self.engine, self.engine.steps + 1
+        refereed = self.referee is not None and self.referee.remaining > 0
+
+        def forward_backward() -> None:
+            seed_generators(
+                self.options.seed, "step", step, engine.data_rank
+            )  # for layers that use Python's or NumPy's
+            engine.forward_backward_parts(microbatches)
+
+        if self.profiler:
+            self.profiler.before_step(step)
+        if self.options.compare_params:
+            self.checks.before_step(forced=check or refereed)
+        findings: list[Finding] = []
+        if self.referee is not None and refereed:
+            findings = self.referee.step(forward_backward)
+        else:
+            forward_backward()
+            engine.step()
+        self.record.result["steps"] = step
+        if self.options.compare_params and self.checks.after_step(findings):
+            self.keeper.passed()
+        if self.profiler:
+            self.profiler.after_step(step)
+
+    def _skips(self, step: int) -> bool:
+        return any(step in span for span in self.skipped)
+
+    def _write_results(self, trained: bool, eval_loss: float | None) -> None:
+        """The checkpoint comes last, so a run that resumes from it finds everything else written."""
+        step = self.record.result["steps"] = self.engine.steps
+        if self.options.compare_params and not trained:
+            self.checker.check(step)
+        if self.options.compare_params and trained and not self.options.cleanup:
+            self.checker.snapshot(step)
+        self.checker.write_model(step)
+        if self.keeper.enabled and trained:
+            self.keeper.save(eval_loss)
+
+    def _snapshot_facts(self) -> dict[str, object]:
+        model, recipe = self.engine.model, self.recipe
+        rates = [
+            getattr(module, "p" if isinstance(module, nn.modules.dropout._DropoutNd) else "dropout", 0)
+            for module in model.modules()
+        ]
+        return {
+            "seed": self.options.seed,
+            "global_batch_size": recipe.global_batch_size,
+            "data_ranks": recipe.split.data_size,
+            "microbatches": recipe.microbatches,
+            "precision": self.options.precision,
+            "batch_sensitive": has_batch_statistics(model)
+            or any(isinstance(rate, float) and rate > 0 for rate in rates),
+            "environment": {
+                name: value for name, value in recorded_environment().items() if "ROUNDING" in name or "BF16" in name
+            },
+        }
+
+    def _open_record(self, start: Checkpoint | None) -> None:
+        record, options, step = self.record, self.options, self.engine.steps
+        assert record.path is not None
+        record.result |= {
+            "steps": step,
+            "resumed_from": start and str(start.path),
+            "skipped_steps": [[each[0], each[-1]] for each in self.skipped],
+        }
+        if start is not None and start.path.parent == record.path / "checkpoints":
+            record.result["checkpoint"] = step
+        if record.folder is not None:
+            record.folder.cut_metrics(step)
+            for path in set_aside(record.path / "checkpoints", step):
+                log.info(f"kept the later checkpoint as {path.name}")
+        chosen = (
+            start is not None
+            and options.resume_from is not None
+            and start.path.name == options.resume_from.rstrip("/").rpartition("/")[2]
+        )
+        details = {
+            "step": step,
+            "resume_from": str(start.path) if start and chosen else None,
+            "skip_steps": options.skip_steps,
+        }
+        record.start("train", asdict(options), field_values(self.recipe.workload), **details)
+
+    def _announce(self, world: World, start: Checkpoint | None) -> None:
+        job, recipe, strategy = self.job, self.recipe, self.engine._strategy
+        backend, count = strategy.backend, sum(map(math.prod, strategy.names.shapes.values()))
+        transport = f" over {'MPI' if backend.transport == 'mpi4py' else backend.transport}" if world.size > 1 else ""
+        log.info(
+            f"hpcddp: {counted(world.size, 'rank')} on {counted(len(job.topology.nodes), 'node')}, {backend.name} backend{transport} ({backend.choice.reason})"
+        )
+        log.info(
+            f"{self.options.workload}: {count:,} parameters, {self.options.strategy}, global batch {recipe.global_batch_size}, {counted(recipe.last_step, 'step')}, in {self.record.shown_path}"
+        )
+        if start is not None:
+            log.info(f"resumed from {start.path}")
+        if self.options.workers > job.topology.cpu_share:
+            log.warning(
+                f"{counted(self.options.workers, 'loader worker')} per rank share {job.topology.cpu_share:g} CPUs with it; "
+                "use mpirun --bind-to none, or srun --cpus-per-task with --cpu-bind=none, or fewer --workers."
+            )
+
+    def _conclude(self, finished: bool) -> None:
+        record, result = self.record, self.record.result
+        if finished and self.options.cleanup and record.folder is not None and not result["transient"]:
+            shutil.rmtree(record.folder.path / "parity", ignore_errors=True)
+        for line in verdict(result):
+            log.info(line)
+        if self.options.compare_params and self.checker.interval.automatic:
+            log.info(
+                f"checking every {counted(self.checker.interval.steps, 'step')} keeps the checks under 2% of the time"
+            )
+        if finished:
+            log.info(f"done: {record.shown_path / 'model.h5'}")
+        elif result["checkpoint"] == result["steps"]:
+            log.info(
+                f"stopped on request after step {result['steps']}; to go on, add --resume --out {record.shown_path}"
+            )
+        else:
+            log.warning(f"stopped on request after step {result['steps']}, with no checkpoint of it.")

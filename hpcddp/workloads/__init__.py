@@ -1,0 +1,1 @@
+"""The built-in workloads, and loading any workload by name or path."""

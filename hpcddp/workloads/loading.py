@@ -1,0 +1,127 @@
+"""From `--workload` and the remaining flags to a workload object."""
+
+import argparse
+import dataclasses
+import difflib
+import importlib
+import importlib.util
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NoReturn
+
+from hpcddp.errors import UsageError
+from hpcddp.flags import add_flags, converter, field_types
+from hpcddp.options import Options, flag
+
+BUILT_IN = ("mlp", "toy", "arrays", "discriminator", "gpt")
+
+
+def load_class(spec: str) -> type:
+    if spec in BUILT_IN:
+        spec = f"hpcddp.workloads.{spec}:{spec.capitalize()}"
+    where, _, name = spec.rpartition(":")
+    if not where or not name:
+        hint = (
+            f"add the class, as in {spec}:MyWorkload"
+            if spec.endswith(".py")
+            else f"use one of {', '.join(BUILT_IN)}, module:Class or file.py:Class"
+        )
+        raise UsageError(f"--workload {spec} names no workload; {hint}.")
+    module = _import_file(Path(where)) if where.endswith(".py") or os.sep in where else _import_module(where)
+    found = getattr(module, name, None)
+    if not isinstance(found, type):
+        classes = [key for key, each in vars(module).items() if isinstance(each, type) and hasattr(each, "dataset")]
+        raise UsageError(
+            f"{where} has no class {name}; {'use ' + ' or '.join(classes) if classes else 'define it there'}."
+        )
+    check_workload(found)
+    return found
+
+
+def check_workload(cls: type) -> None:
+    if not dataclasses.is_dataclass(cls):
+        raise UsageError(f"{cls.__name__} is not a dataclass; put @dataclass above it, and its fields become options.")
+    if missing := [name for name in ("model", "dataset", "loss") if not callable(getattr(cls, name, None))]:
+        raise UsageError(
+            f"{cls.__name__} has no method {' or '.join(missing)}; a workload needs model(), dataset() and loss(output, target)."
+        )
+
+
+def _import_module(name: str) -> ModuleType:
+    if "" not in sys.path and os.getcwd() not in sys.path:  # `python -m` adds it, and the hpcddp script does not
+        sys.path.append(os.getcwd())
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+        raise UsageError(
+            f"there is no module {name} here; install it, or give its file as --workload path/to/file.py:Class."
+        ) from None
+
+
+def _import_file(path: Path) -> ModuleType:
+    """Import it under its own name, so that its neighbours and spawned loader workers can too."""
+    if not path.is_file() or path.suffix != ".py":
+        raise UsageError(f"there is no Python file {path.absolute()}; give a .py file that every node can read.")
+    if (folder := str(path.absolute().parent)) not in sys.path:
+        sys.path.insert(0, folder)
+        importlib.invalidate_caches()
+    found = None if "." in path.stem else importlib.util.find_spec(path.stem)
+    if found is None or found.origin is None or not os.path.exists(found.origin) or not path.samefile(found.origin):
+        raise UsageError(
+            f"{path} cannot be imported as {path.stem!r}, which is another module's name or holds a dot; rename the file."
+        )
+    return importlib.import_module(path.stem)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}.")
+
+
+def flag_parser(cls: type) -> argparse.ArgumentParser:
+    """The flags of a workload's fields, but for those whose names the core options have taken."""
+    parser = _Parser(add_help=False, allow_abbrev=False, usage=argparse.SUPPRESS)
+    taken = {spec.name for spec in dataclasses.fields(Options)} | {"set", "help"}
+    add_flags(parser, cls, [name for name in field_types(cls) if name not in taken], f"fields of {cls.__name__}")
+    return parser
+
+
+def instantiate(cls: type, flags: Sequence[str], assignments: Sequence[str]) -> Any:
+    """`assignments` are the values of `--set`."""
+    types = field_types(cls)
+    parsed, unknown = flag_parser(cls).parse_known_args(flags)
+    if unknown:
+        word = unknown[0].partition("=")[0]
+        close = difflib.get_close_matches(word, [flag(name) for name in [*types, *field_types(Options)]], 1)
+        hint = (
+            f"did you mean {close[0]}?"
+            if close
+            else f"its fields are {', '.join(map(flag, types)) or 'none'}. See `hpcddp --help`."
+        )
+        raise UsageError(f"{word} is not an option of train or of the workload {cls.__name__}; {hint}")
+    values = vars(parsed)
+    for assignment in assignments:
+        name, equals, text = assignment.partition("=")
+        name = name.replace("-", "_")
+        if not equals or name not in types:
+            raise UsageError(
+                f"--set {assignment} must be name=value for a field of {cls.__name__}: {', '.join(types) or 'it has none'}."
+            )
+        try:
+            values[name] = converter(types[name])(text)
+        except argparse.ArgumentTypeError as error:
+            raise UsageError(f"--set {assignment}: {error}.") from None
+    for spec in dataclasses.fields(cls):
+        if spec.init and spec.name not in values and spec.default is spec.default_factory is dataclasses.MISSING:
+            about = f" ({spec.metadata['help']})" if "help" in spec.metadata else ""
+            raise UsageError(f"the workload {cls.__name__} needs {flag(spec.name)}{about}; add it.")
+    return cls(**values)
+
+
+def field_values(workload: Any) -> dict[str, Any]:
+    return {name: getattr(workload, name) for name in field_types(type(workload))}
