@@ -16,6 +16,7 @@ from hpcddp.errors import HpcddpError, UsageError, counted
 from hpcddp.instances import check_cacheset
 from hpcddp.launch import network
 from hpcddp.launch.job import Job, start_job
+from hpcddp.launch.launchers import Launcher
 from hpcddp.launch.logs import log
 from hpcddp.options import DEFAULT_STARTUP_TIMEOUT, Options
 
@@ -66,13 +67,14 @@ def init(
         yield world
 
 
-def join_job(options: Options) -> Job:
+def join_job(options: Options, launcher: Launcher | None = None) -> Job:
+    """`launcher` overrules the variables, which a Ray worker inherits from whatever started Ray."""
     environment.export_fabric(find_hardware())
     dist = sys.modules.get("torch.distributed")
     store = None
     if dist is not None and dist.is_initialized():
         store = dist.distributed_c10d._get_default_store()  # torch offers no public way to it
-    return start_job(options.interface, options.startup_timeout, store)
+    return start_job(options.interface, options.startup_timeout, store, launcher)
 
 
 def choose_backend(job: Job, options: Options) -> Choice:

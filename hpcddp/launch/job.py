@@ -31,11 +31,13 @@ if TYPE_CHECKING:
 _job: "Job | None" = None
 
 
-def start_job(interface: str | None, timeout: float, group_store: "Store | None" = None) -> "Job":
+def start_job(
+    interface: str | None, timeout: float, group_store: "Store | None" = None, known: Launcher | None = None
+) -> "Job":
     """Meet the other ranks, the first time. `group_store` is the store of a process group that someone else made."""
     global _job
     if _job is None:
-        launcher = detect()
+        launcher = known or detect()
 
         def expired() -> None:
             message = (
@@ -60,13 +62,14 @@ class Job:
         self.devices_opened = False
         self.on_failure: Callable[[Failure], None] | None = None  # runs on rank 0, perhaps on another thread
         self._pid, self._stores, self._group_store = os.getpid(), 0, group_store
+        self._round, self._quitting = 0, False
         self._connect(interface)
         self.rank, self.size = self.channel.rank, self.channel.size
         self.host = self.topology.hosts[self.rank]
         self.channel.crowded = self.channel.any(self.topology.cpu_share < 1)
         self._token = self.channel.on_root(lambda: secrets.token_hex(16))
         self._register = FailureRegister(self.size, self.record_failure)
-        handlers = {"status": self.progress.status, "fail": self._register.claim, "quit": os._exit}
+        handlers = {"status": self.progress.status, "fail": self._register.claim, "quit": self._quit}
         self.control = ControlServer(network.listen(self.address), self._token, handlers)
         self._endpoints: list[Endpoint] = self.channel.allgather(self.control.endpoint)
         self._export()
@@ -105,7 +108,12 @@ class Job:
         self.address = rendezvous.own_address(self.meeting, interface, one_node)
         from hpcddp.launch.gloo import GlooChannel
 
+        if launcher.name == "torchrun":
+            self._round = rendezvous.agree_on_round(self.store, launcher.rank, launcher.size or 1)
         self.channel = GlooChannel(self.new_store(), launcher.rank, launcher.size or 1)
+        if launcher.name == "torchrun":  # a node does not count a restart that another node caused
+            counts = self.channel.allgather(int(env.get("TORCHELASTIC_RESTART_COUNT", 0)))
+            env["TORCHELASTIC_RESTART_COUNT"] = str(max(self._round, *counts))
         self._find_seats(None)
 
     def _find_seats(self, node: object) -> None:
@@ -157,8 +165,7 @@ class Job:
         import torch.distributed as dist
 
         self._stores += 1
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        return dist.PrefixStore(f"hpcddp/{attempt}/{self._stores}", self.store)
+        return dist.PrefixStore(f"hpcddp/{self._round}/{self._stores}", self.store)
 
     def poll(self, ranks: Iterable[int], operation: str = "status", timeout: float = 3, **arguments: Any) -> list[Any]:
         """Each rank's answer, or None where none came. Safe on any thread."""
@@ -210,6 +217,8 @@ class Job:
                 self.record_failure(Failure(0, self.host, status, message, everywhere=True))
             exits.mark_settled(error, self.rank == 0)
             return
+        if self._quitting:  # this is only the loss of a peer that quit first
+            time.sleep(5)
         where = f"rank {self.rank} on {self.host}"
         claim = {"rank": self.rank, "host": self.host, "status": status, "message": message}
         try:
@@ -241,6 +250,11 @@ class Job:
         if self.channel.name == "gloo":  # no launcher can be relied on to end the others promptly
             self.poll((rank for rank in range(self.size) if rank != self.rank), "quit", 1, status=status)
         self.channel.abort(status)
+
+    def _quit(self, status: int) -> None:
+        self._quitting = True
+        time.sleep(0.5)  # until every rank has been told, so that none takes this exit for a failure
+        os._exit(status)
 
     def _uncaught(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         if os.getpid() != self._pid:

@@ -102,6 +102,26 @@ def meet_by_environment(launcher: Launcher, hosted: bool) -> Meeting:
     return Meeting(address, port, meeting.listener)
 
 
+def agree_on_round(store: "Store", rank: int, size: int) -> int:
+    """How many times ranks have met on this store before. Every rank must call it.
+
+    torchrun keeps its store across restarts, with the addresses of dead ranks in it, and each node counts restarts
+    for itself. So each rank asks under a name that no earlier rank had, and rank 0 answers until all have heard.
+    """
+    if rank:
+        store.set(f"hpcddp/asking/{rank}", name := secrets.token_hex(8))
+        number = int(store.get(f"hpcddp/answer/{name}"))
+        store.add(f"hpcddp/heard/{number}", 1)
+        return number
+    number = store.add("hpcddp/rounds", 1) - 1
+    while store.add(f"hpcddp/heard/{number}", 0) < size - 1:
+        for key in (f"hpcddp/asking/{other}" for other in range(1, size)):
+            if store.check([key]):
+                store.set(f"hpcddp/answer/{store.get(key).decode()}", str(number))
+        time.sleep(0.05)
+    return number
+
+
 def meet_under_srun(launcher: Launcher) -> Meeting:
     """Without PMI nothing can tell the others a port, so rank 0 takes the first free one of a list that all derive
     from the job's id, and greets there only those who know that id."""
