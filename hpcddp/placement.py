@@ -219,7 +219,7 @@ class GradientHooks:
                 if self._hooked.get(name) is not parameter and not is_dtensor(parameter):
                     self._hook(name, parameter)
 
-        self._handles.append(unit.register_forward_pre_hook(gathered))
+        self._handles.append(unit.register_forward_hook(gathered, prepend=True))  # before FSDP's own reshards
 
     def _hook(self, name: str, parameter: Tensor) -> None:
         if parameter.requires_grad:

@@ -162,7 +162,17 @@ def diagnose(
         findings.append(_explain(job.topology, case, measured, some_reduced, wrong, step, since))
     for _ in incoming:
         pass
-    return findings
+    return _merged(job.topology, findings)
+
+
+def _merged(topology: Topology, findings: list[Finding]) -> list[Finding]:
+    """One bug can put other ranks in the minority for each tensor. Separate bit flips stay separate."""
+    first: dict[object, Finding] = {}
+    for each in findings:
+        kept = first.setdefault(id(each) if each.code == "bit_flip" else each.code, each)
+        kept.ranks = sorted({*kept.ranks, *each.ranks})
+        kept.hosts, kept.tensors = topology.hosts_of(kept.ranks), list(dict.fromkeys(kept.tensors + each.tensors))
+    return list(first.values())
 
 
 def _varies(piece: Piece) -> bool:

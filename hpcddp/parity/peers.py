@@ -36,7 +36,9 @@ def compare_ranks(path: Path, rtol: float = 0.0, atol: float = 0.0) -> Compariso
             result.problems.append(f"the file lacks {name_ranks(missing)}{where}, of {snapshot.world_size} ranks")
         if snapshot.left_out:
             result.notes.append(f"Digests stood in for what --snapshot-limit left out: {snapshot.left_out}")
-        if result.empty:
+        # Settings and step counts that agree say nothing of a model whose weights have no peers.
+        weights = any(entry.name.startswith("weights/") and entry.status in PASSING for entry in result.tensors)
+        if not (weights or result.failed):
             raise UsageError(
                 f"nothing could be compared in {path}: {_why_empty(snapshot, tables)}. "
                 "Give a second run to compare it with: hpcddp compare A B."

@@ -16,6 +16,8 @@ from hpcddp.strategies.plan import Plan
 from hpcddp.tensors import as_array, to_host
 from hpcddp.world import World
 
+_TRIAL_BYTES = 1 << 30
+
 
 @contextmanager
 def hollow_beyond(budget: int) -> Iterator[None]:
@@ -59,15 +61,30 @@ def replace_values(parameter: Tensor, values: Tensor) -> Tensor:
 
 
 def build_model(world: World, model: nn.Module | Callable[[], nn.Module], plan: Plan) -> nn.Module:
-    job = world._job
-    if not isinstance(model, nn.Module):
-        if plan.split.strategy in ("fsdp", "pipeline"):
-            budget = int(0.9 * host_memory()) if world.rank == 0 else 0
-        else:
-            budget = min(world._backend.capacity(), int(0.9 * host_memory()) // job.topology.machine_ranks)
+    """A large model is built twice: hollow, to learn whether it fits, and then with its weights."""
+    job, factory = world._job, None if isinstance(model, nn.Module) else model
+    builders = job.topology.machine_ranks if plan.split.strategy in ("ddp", "zero1") else 1
+    whole_here = world.rank == 0 or plan.split.strategy in ("ddp", "zero1")
+    room, generator = int(0.9 * host_memory()) // builders, torch.get_rng_state()
+    with job.progress.long("building the model"):
+        built = model if isinstance(model, nn.Module) else _build(model, min(room, _TRIAL_BYTES) * whole_here)
+    job.channel.together(lambda: _check_model(world, built, plan))
+    weights = sum(parameter.nbytes for parameter in built.parameters())
+    if factory is not None and whole_here and _is_hollow(built) and weights <= room:
+        torch.set_rng_state(generator)
         with job.progress.long("building the model"):
-            model = _build(model, budget)
-    job.channel.together(lambda: _check_model(world, model, plan))
+            built = factory()
+
+    def check_whole() -> None:
+        if whole_here and _is_hollow(built):
+            raise UsageError(
+                f"the model's weights ({format_bytes(weights)}) are on the meta device, or too large for "
+                f"{counted(builders, 'rank')} to build in this node's {format_bytes(host_memory())} of host memory. "
+                "Return a model with real weights; under --strategy fsdp only rank 0 holds it whole."
+            )
+
+    job.channel.together(check_whole)
+    model = built
     signature = [(name, tuple(each.shape), each.dtype, each.requires_grad) for name, each in _named_tensors(model)]
     expected = job.channel.broadcast(signature)
     job.channel.together(lambda: _check_same(signature, expected))
@@ -116,26 +133,20 @@ def _check_model(world: World, model: nn.Module, plan: Plan) -> None:
     size = f"the model has {sum(parameter.numel() for parameter in model.parameters()):,} parameters"
     if needs[strategy] > capacity:
         best = memory_needs(weights, trained, state, world.size, world.size, 1)
-        fix = next(
-            (
-                f"--strategy {other}{' without --shard-size' * (other == strategy)} would need {format_bytes(best[other])}"
-                for other in ("zero1", "fsdp")
-                if best[other] <= capacity
-            ),
-            f"--strategy fsdp would fit it on {counted(-(-(weights + trained + state) // capacity), 'rank')} "
-            "with this much memory each",
-        )
+        ranks = counted(-(-(weights + trained + state) // capacity), "rank")
+        fix = f"--strategy fsdp would fit it on {ranks} with this much memory each"
+        if other := next((name for name in ("zero1", "fsdp") if best[name] <= capacity), None):
+            fix = f"--strategy {other}{' without --shard-size' * (other == strategy)} would need "
+            fix += format_bytes(best[other])
         raise UsageError(
-            f"{size}. Under {strategy}, its weights, gradients and optimizer state need {format_bytes(needs[strategy])} "
-            f"on each rank before any activations, and a rank has {format_bytes(capacity)}. {fix}."
+            f"{size}. Under {strategy}, its weights, gradients and optimizer state need "
+            f"{format_bytes(needs[strategy])} on each rank before any activations, and a rank has "
+            f"{format_bytes(capacity)}. {fix}."
         )
-    whole_here = world.rank == 0 or strategy in ("ddp", "zero1")
-    if whole_here and any(parameter.is_meta for parameter in model.parameters()):
-        raise UsageError(
-            f"{size} ({format_bytes(weights)}), which are on the meta device or too many to build in this node's "
-            f"{format_bytes(host_memory())} of host memory. Return a model with real weights; under --strategy fsdp "
-            "only rank 0 holds it whole."
-        )
+
+
+def _is_hollow(model: nn.Module) -> bool:
+    return any(parameter.is_meta for parameter in model.parameters())
 
 
 def memory_needs(weights: int, grads: int, state: int, size: int, shard_size: int, stages: int) -> dict[str, int]:

@@ -1,0 +1,155 @@
+"""The fault collection: every planted fault is caught and explained, and no healthy program raises an alarm."""
+
+import copy
+import inspect
+from dataclasses import dataclass
+
+import h5py
+import pytest
+import torch
+
+from hpcddp.backends.base import Backend
+from hpcddp.parity.format import read_tables
+from hpcddp.strategies.base import Strategy
+from tests import workloads
+from tests.faults import collection, faulty, healthy
+from tests.launching import result_of
+
+RUN = "run --parity-every 1 --audit --transport mpi"
+HEALTHY = [name for name, each in vars(healthy).items() if inspect.isfunction(each) and each.__module__ == healthy.__name__ and name != "fit"]
+
+
+def by_name(fault):
+    return fault.name
+
+
+def hashing(out, culprits, size):
+    """What comparing each rank's weights with rank 0's would have said, from the digests in the snapshot."""
+    with h5py.File(next((out / "parity").iterdir())) as file:
+        tables = read_tables(file)
+    blamed = set()
+    for table in tables:
+        weights = table.values[:, [name.startswith("weights/") for name in table.tensors]][table.variant]
+        blamed |= {int(rank) for rank, own in zip(table.ranks, weights) if (own != weights[0]).any()}
+    if not blamed:
+        return collection.MISSED
+    return collection.NO_CAUSE if len(culprits) == size else collection.RIGHT if blamed == set(culprits) else collection.WRONG
+
+
+def assert_reported(command, fault, findings):
+    (found,) = findings
+    assert (found["check"], found["code"], found["step"], found["ranks"]) == (fault.check, fault.code, fault.step, fault.ranks), found
+    assert found["tensors"] if fault.tensors is None else sorted(found["tensors"]) == sorted(fault.tensors)
+    assert found["hosts"] == command.job.topology.hosts_of(fault.ranks) and found["cause"] and found["advice"]
+    assert command.output.count(f"{fault.check} check, step {fault.step}") == 1 and "Traceback" not in command.output
+    assert hashing(command.out, fault.ranks, command.job.size) == fault.hashing
+
+
+@pytest.mark.parametrize("fault", collection.SCRIPTS, ids=by_name)
+def test_fault_in_a_script(command, fault):
+    result = command(RUN, faulty.__file__, fault.name, status=3)
+    assert result["status"] == "parity_failed" and result["checks"][fault.check]["status"] == "failed"
+    assert_reported(command, fault, result["findings"])
+    assert fault.code != "nan_input" or "rank 1: batch row 5" in result["findings"][0]["evidence"]
+
+
+@pytest.mark.parametrize("fault", collection.WARNINGS, ids=by_name)
+def test_suspicious_data_gets_a_warning(command, fault):
+    assert_reported(command, fault, command(RUN, faulty.__file__, fault.name)["warnings"])
+
+
+@pytest.mark.ranks(4)
+def test_all_ranks_of_one_host(command, job, monkeypatch):
+    topology = copy.copy(job.topology)
+    topology.nodes, topology.hosts = [[0, 1], [2, 3]], ["a", "a", "b", "b"]
+    monkeypatch.setattr(job, "topology", topology)
+    result = command(RUN, faulty.__file__, collection.HOST.name, status=3)
+    assert_reported(command, collection.HOST, result["findings"])
+    assert result["suspect_hosts"] == [], "one host of two is a tie"
+
+
+@pytest.mark.parametrize("name", collection.UNCAUGHT)
+def test_the_documented_blind_spots_are_real(command, name):
+    assert command(RUN, faulty.__file__, name)["last_verified_step"] == 6
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_healthy_script(command, name):
+    transport = "--transport gloo" * (name == "sparse_embeddings")
+    result = command(f"{RUN} {transport}", healthy.__file__, name)
+    assert (result["warnings"], result["steps"], result["last_verified_step"]) == ([], 200, 200)
+    for check in ("finite", "reduction") if name.startswith("fsdp") else ("replicas", "finite", "reduction"):
+        assert result["checks"][check]["steps"] >= 200 and result["checks"][check]["status"] == "passed"
+
+
+class ClippingSgd(torch.optim.SGD):
+    def step(self, closure=None):
+        (group,) = self.param_groups
+        factor = min(1, 0.1 / torch.nn.utils.get_total_norm([each.grad for each in group["params"]]))
+        for each in group["params"]:
+            each.data -= group["lr"] * factor * each.grad
+
+
+@dataclass
+class ClipsInStep(workloads.Odd):
+    def optimizer(self, model, lr):
+        return ClippingSgd(model.parameters(), lr=0.1)
+
+
+def plant(name, monkeypatch):
+    """The options of a run with this fault. Faults of a device or an engine go where the reference cannot see them."""
+    odd = "--workload tests.workloads:Odd"
+    if name == "one_percent":
+        hook = Strategy.build_optimizer
+
+        def build(self):
+            self.parameters["1.0.weight"].register_hook(lambda gradient: gradient * 1.01)
+            return hook(self)
+
+        monkeypatch.setattr(Strategy, "build_optimizer", build)
+    if name == "loss_times_ranks":
+        add = Strategy.add_loss
+        monkeypatch.setattr(Strategy, "add_loss", lambda self, *args: add(self, *args) * 3)
+    if name == "local_norm":
+        reduce = Backend.all_reduce
+        monkeypatch.setattr("hpcddp.backends.cpu.CpuBackend.all_reduce", lambda self, tensors, op="sum": (tensors[0].dtype == torch.float64 and len(tensors[0]) == 1) or reduce(self, tensors, op))
+    return {
+        "mean_of_means": "--workload tests.workloads:Padded --mean",
+        "local_norm": f"{odd} --strategy fsdp --clip-norm 0.05",
+        "clipping_in_the_optimizer": "--workload tests.ranks.test_faults:ClipsInStep --strategy zero1",
+    }.get(name, odd)
+
+
+@pytest.mark.parametrize("fault", collection.WORKLOADS, ids=by_name)
+def test_fault_that_every_rank_shares(command, fault, monkeypatch):
+    flags = f"{plant(fault.name, monkeypatch)} --steps 2 --checkpoint-every off"
+    assert command(flags, out="unrefereed")["status"] == "ok"
+    assert_reported(command, fault, command(f"{flags} --reference 1", status=3)["findings"])
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "zero1", "fsdp", "pipeline"])
+def test_reference_with_dropout_and_batch_statistics(command, strategy):
+    flags = f"--workload tests.workloads:Noisy --strategy {strategy} --global-batch-size 20 --steps 6 --optimizer adamw --checkpoint-every off"
+    result = command(f"{flags} --reference 6")
+    assert result["checks"]["reference"]["steps"] == 6
+    assert ("probe step" if strategy == "pipeline" else "rank by rank") in result["checks"]["reference"]["note"]
+    refereed = command.out
+    command(flags, out="plain")
+    with h5py.File(refereed / "model.h5") as one, h5py.File(command.out / "model.h5") as other:
+        assert all((one[kind][name][()] == other[kind][name][()]).all() for kind in one for name in one[kind])
+
+
+def test_a_reference_that_would_take_hours_is_refused_first(command):
+    command("--workload tests.workloads:Odd --reference 100000000 --steps 100000000", status=2)
+    assert "--reference 1 --steps 1 --global-batch-size 24" in command.output and not list(command.out.iterdir())
+
+
+@pytest.mark.parametrize("where, code", [("input", "nan_input"), ("model", "nan_origin")])
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_a_nan_is_traced_to_its_sample_between_checks(command, where, code, strategy):
+    flags = f"--workload tests.workloads:Poisoned --where {where} --strategy {strategy} --parity-every 1000 --batch-size 4"
+    (found,) = command(flags, status=3)["findings"]
+    assert (found["code"], len(found["ranks"])) == (code, 1) and f"rank {found['ranks'][0]}: sample 17)" in found["evidence"]
+    assert found["step"] > 1 and not (command.out / "checkpoints").exists() and not (command.out / "model.h5").exists()
+    command(f"{flags} --steps {found['step'] + 1} --skip-steps {found['step']}", out="past")
+    assert result_of(command.out)["skipped_steps"] == [[found["step"]] * 2]

@@ -1,0 +1,52 @@
+"""`hpcddp run` on scripts that are neither faulty nor typical."""
+
+import pytest
+
+from hpcddp.attach import lockstep
+
+HEAD = "import sys, torch, torch.distributed as dist\nfrom tests.faults.common import *\n"
+DDP = "dist.init_process_group('mpi4py')\nmodel = torch.nn.parallel.DistributedDataParallel(Net())\n"
+END = "dist.destroy_process_group()\n"
+
+
+@pytest.fixture
+def script(job, folder):
+    def write(text):
+        job.channel.on_root(lambda: (folder / "script.py").write_text(HEAD + text))
+        return folder / "script.py"
+
+    return write
+
+
+def test_arguments_and_exit_status_are_the_scripts_own(command, script):
+    result = command("run", script("print(__name__, sys.argv[1:]); sys.exit(4)"), "--out", "a b", "-h", status=4)
+    assert command.output.count("__main__ ['--out', 'a b', '-h']") == 3
+    assert (result["status"], result["exit_status"]) == ("error", 4)
+
+
+def test_a_module_that_never_steps_is_told_so(command):
+    result = command("run -m tests.faults.common")
+    assert "no step was checked" in command.output and result["checks"]["replicas"]["status"] == "not_applicable"
+
+
+def test_a_script_cannot_swallow_a_parity_failure(command, script):
+    text = DDP + "try:\n    train(model.module, sgd(model.parameters()))\nexcept Exception:\n    pass\n" + END
+    assert command("run", script(text), status=3)["findings"][0]["code"] == "never_reduced"
+
+
+def test_the_last_step_is_checked_whatever_the_interval(command, script):
+    text = DDP + "train(model, sgd(model.parameters()), before_step=lambda step: step == 5 and rank() == 1 and flip(model.module.head.weight, bit=20))\n"
+    (found,) = command("run --parity-every 100", script(text + END), status=3)["findings"]
+    assert (found["step"], found["ranks"]) == (6, [1])
+
+
+def test_an_optimizer_on_one_rank_is_left_alone(command, script, monkeypatch):
+    monkeypatch.setattr(lockstep, "MEETING_SECONDS", 3)
+    probe = "if rank() == 0:\n    probe = Net()\n    train(probe, sgd(probe.parameters()))\ndist.barrier()\n"
+    result = command("run --parity-every 1", script(DDP + probe + "train(model, sgd(model.parameters()))\n" + END))
+    assert "so it is not checked" in command.output and result["checks"]["replicas"]["steps"] == 6
+
+
+def test_a_missing_script_is_refused(command):
+    command("run nowhere.py", status=2)
+    assert command.output.count("there is no script") == 1

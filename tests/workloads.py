@@ -1,0 +1,231 @@
+"""Small workloads that are awkward on purpose."""
+
+import random
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import ChainDataset, Dataset, TensorDataset, default_collate
+
+from hpcddp.workloads.discriminator import Discriminator
+from hpcddp.workloads.gpt import Gpt
+
+
+def regression(samples, seed, dtype=torch.float32):
+    inputs = torch.randn(samples, 7, generator=torch.Generator().manual_seed(seed))
+    return TensorDataset(inputs.to(dtype), (3 * inputs[:, :3].sin() + inputs[:, 3:6]).to(dtype))
+
+
+def block(inputs, outputs):
+    return nn.Sequential(nn.Linear(inputs, outputs), nn.Tanh())
+
+
+@dataclass
+class Odd:
+    """No size divides by 2, 3 or 4."""
+
+    double: bool = False
+    frozen: bool = False
+
+    def model(self):
+        model = nn.Sequential(block(7, 13), block(13, 11), block(11, 5), nn.Linear(5, 5), nn.ReLU(True), nn.Linear(5, 3))
+        model[0].requires_grad_(not self.frozen)
+        return model.double() if self.double else model
+
+    def dataset(self):
+        return regression(101, 0, torch.float64 if self.double else torch.float32)
+
+    def eval_dataset(self):
+        return regression(23, 1, torch.float64 if self.double else torch.float32)
+
+    def loss(self, output, target):
+        return F.mse_loss(output, target)
+
+    def metrics(self, output, target):
+        return {"error": (output - target).abs().mean()}
+
+
+@dataclass
+class Grouped(Odd):
+    """Its own optimizer, with two groups and state that exists before the first step."""
+
+    def optimizer(self, model, lr):
+        weights = [each for each in model.parameters() if each.dim() > 1]
+        biases = [each for each in model.parameters() if each.dim() == 1]
+        groups = [{"params": weights, "weight_decay": 0.1}, {"params": biases, "lr": 0.003}]
+        return torch.optim.Adagrad(groups, lr=lr or 0.01, initial_accumulator_value=0.1)
+
+
+class Spare(nn.Module):
+    """Has a parameter that nothing uses, a scalar one, and one that only some batches use."""
+
+    def __init__(self, routed):
+        super().__init__()
+        self.main, self.never, self.rare = nn.Linear(3, 3), nn.Linear(3, 3), nn.Linear(3, 3)
+        self.gain, self.routed = nn.Parameter(torch.tensor(1.5)), routed
+
+    def forward(self, x):
+        chosen = (x[:, :1] > 0.25) & self.routed
+        return self.gain * self.main(x) + (chosen * self.rare(x) if chosen.any() else 0)
+
+
+@dataclass
+class Unused(Odd):
+    routed: bool = True
+
+    def model(self):
+        return nn.Sequential(*super().model()[:3], nn.Linear(5, 3), Spare(self.routed))
+
+
+@dataclass
+class DoubleGpt(Gpt):
+    def model(self):
+        return super().model().double()
+
+
+class Embed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(11, 6)
+
+    def forward(self, tokens, mask):
+        return {"hidden": self.table(tokens), "mask": mask, "tokens": tokens}
+
+
+class Mix(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(6, 6)
+
+    def forward(self, state):
+        return {**state, "hidden": self.linear(state["hidden"]).tanh() * state["mask"][..., None]}
+
+
+class Head(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(6, 11)
+
+    def forward(self, state):
+        return self.linear(state["hidden"]) + F.one_hot(state["tokens"], 11)
+
+
+class Tagger(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.mixes, self.head = Embed(), nn.ModuleList([Mix(), Mix()]), Head()
+
+    def forward(self, tokens, mask):
+        return self.head(self.mixes[1](self.mixes[0](self.embed(tokens, mask))))
+
+
+@dataclass
+class Padded:
+    """Sequences of unequal length, dict inputs, and masks and indices that cross stages."""
+
+    mean: bool = False
+
+    def model(self):
+        return Tagger()
+
+    def layers(self, model):
+        return [model.embed, *model.mixes, model.head]
+
+    def dataset(self):
+        rng = np.random.RandomState(0)
+        rows = [torch.from_numpy(rng.randint(11, size=rng.choice([1, 2, 9]))) for _ in range(61)]
+        return [(row, (row * 3 + 1) % 11) for row in rows]
+
+    eval_dataset = dataset
+
+    def collate(self, items):
+        tokens = nn.utils.rnn.pad_sequence([row for row, _ in items], batch_first=True)
+        target = nn.utils.rnn.pad_sequence([tags for _, tags in items], batch_first=True, padding_value=-100)
+        return {"tokens": tokens, "mask": target >= 0}, target
+
+    def loss(self, output, target):
+        total = F.cross_entropy(output.flatten(0, 1), target.flatten(), reduction="sum")
+        return total / (target >= 0).sum() if self.mean else (total, (target >= 0).sum())
+
+
+class Augmented(Dataset):
+    def __init__(self):
+        self.plain = regression(101, 0)
+
+    def __len__(self):
+        return len(self.plain)
+
+    def __getitem__(self, index):
+        inputs, target = self.plain[index]
+        return inputs + 0.1 * (torch.randn(7) + random.random() + float(np.random.rand())), target
+
+
+@dataclass
+class Noisy(Odd):
+    """Dropout, batch statistics, and augmentation from all three generators."""
+
+    def model(self):
+        def layer(inputs, outputs):
+            return nn.Sequential(nn.Linear(inputs, outputs), nn.BatchNorm1d(outputs), nn.Tanh(), nn.Dropout(0.2))
+
+        return nn.Sequential(layer(7, 13), layer(13, 11), layer(11, 5), nn.Linear(5, 3))
+
+    def dataset(self):
+        return Augmented()
+
+
+@dataclass
+class Poisoned(Odd):
+    """Sample 17 holds a NaN, or a value that the model turns into one."""
+
+    where: str = "input"
+
+    def dataset(self):
+        data = super().dataset()
+        data.tensors[0][17, 0] = float("nan") if self.where == "input" else -1e6
+        return data
+
+    def model(self):
+        return nn.Sequential(Root(), *super().model())
+
+
+class Root(nn.Module):
+    def forward(self, x):
+        return (x + 100).sqrt() - 10
+
+
+@dataclass
+class Huge(Odd):
+    """Five terabytes of weights."""
+
+    def model(self):
+        return nn.Sequential(*(nn.Linear(1 << 15, 1 << 15) for _ in range(1200)))
+
+
+@dataclass
+class Unsplittable(Odd):
+    def model(self):
+        return Spare(False)
+
+
+@dataclass
+class Shallow(Odd):
+    def model(self):
+        return nn.Sequential(nn.Linear(7, 3))
+
+
+@dataclass
+class Streaming(Odd):
+    def dataset(self):
+        return ChainDataset([])
+
+
+@dataclass
+class DoubleDiscriminator(Discriminator):
+    def model(self):
+        return super().model().double()
+
+    def collate(self, items):
+        return [each.double() for each in default_collate(items)]
