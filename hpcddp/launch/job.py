@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from functools import cached_property
 from pathlib import Path
 from types import TracebackType
@@ -259,9 +259,11 @@ class Job:
     def _uncaught(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         if os.getpid() != self._pid:
             return self._excepthook(kind, error, trace)
-        if not exits.is_settled(error):
-            self._fail(error)
-        raise SystemExit(exits.report_exit(error))
+        # torch.distributed's hook calls this one with stderr in a buffer, which it drops when this one exits.
+        with redirect_stderr(sys.__stderr__):
+            if not exits.is_settled(error):
+                self._fail(error)
+            raise SystemExit(exits.report_exit(error))
 
     def _leave(self) -> None:
         """No rank exits before all have printed what they had to: its exit could get the others killed."""
