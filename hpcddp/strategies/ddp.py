@@ -24,15 +24,17 @@ class Replicated(Strategy):
         self.place_replica()
         self._wrapper: DistributedDataParallel | None = None
         if self.backend.overlaps_reduction:
+            renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+            own_buffers: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
             # Looking for unused parameters also stops DDP from rebuilding its buckets after the first step, which
             # would give a resumed run another order of summation.
             self._wrapper = DistributedDataParallel(
                 self.model,
                 device_ids=[self.backend.device.index],
-                broadcast_buffers=False,
                 init_sync=False,
                 find_unused_parameters=True,
                 gradient_as_bucket_view=True,
+                **own_buffers,
             )
         else:
             self._reducer = FlatReducer(self.parameters, dist.group.WORLD if self.job.size > 1 else None)
