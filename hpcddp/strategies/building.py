@@ -24,8 +24,12 @@ def hollow_beyond(budget: int) -> Iterator[None]:
     """Parameters registered after `budget` bytes of them go to the meta device, before anything initialises them.
 
     Buffers and other tensors stay real, so this works for models that cannot be built on the meta device.
+    Weights that a loader such as from_pretrained puts in place of its own meta placeholders stay real until the block
+    ends: they are mapped from a file, and the loader goes on to compare them and to ask for their device.
     """
     seen: set[int] = set()
+    hollowed: set[int] = set()
+    loaded: list[Tensor] = []
     spent = 0
 
     def register(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
@@ -33,9 +37,14 @@ def hollow_beyond(budget: int) -> Iterator[None]:
         if parameter is None or parameter.is_meta or id(parameter) in seen or nn.parameter.is_lazy(parameter):
             return None
         spent += parameter.nbytes
+        replaced = module._parameters.get(name)
         if spent <= budget:
             seen.add(id(parameter))
+        elif replaced is not None and replaced.is_meta and id(replaced) not in hollowed:
+            seen.add(id(parameter))
+            loaded.append(parameter)
         else:
+            hollowed.add(id(parameter))
             make_hollow(parameter)
         return None
 
@@ -46,6 +55,8 @@ def hollow_beyond(budget: int) -> Iterator[None]:
             yield
     finally:
         handle.remove()
+    for parameter in loaded:
+        make_hollow(parameter)
 
 
 def make_hollow(parameter: Tensor) -> Tensor:
