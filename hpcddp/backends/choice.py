@@ -20,10 +20,7 @@ class Choice:
     name: str
     reason: str
     hardware: Hardware
-
-    @property
-    def on_neuron(self) -> bool:
-        return self.name == "neuron" or (self.name == "xla" and os.environ.get("PJRT_DEVICE") != "CPU")
+    on_neuron: bool = False  # xla can also run on its own CPU device
 
 
 def choose(wanted: str, hardware: Hardware) -> Choice:
@@ -50,6 +47,8 @@ def _choose_neuron(wanted: str, hardware: Hardware) -> Choice:
     stack, packages = neuron_stack()
     trn1 = hardware.product.startswith("trn1")
     name = wanted if wanted != "auto" else "xla" if trn1 else stack or "neuron"
+    if wanted == "auto" and hardware.product.startswith("inf"):  # which the native stack does not support either
+        name = "xla"
     install = f"In an environment of its own, run:\n  {INSTALL[name]}"
     if not hardware.neuron_chips:
         raise UsageError(
@@ -66,7 +65,7 @@ def _choose_neuron(wanted: str, hardware: Hardware) -> Choice:
     reason = f"found {counted(hardware.neuron_chips, 'Neuron device')}, and {packages}"
     if name == "neuron" and trn1:
         reason += "; AWS does not support the native stack on trn1"
-    return Choice(name, reason, hardware)
+    return Choice(name, reason, hardware, on_neuron=True)
 
 
 def check_supported(
@@ -92,6 +91,12 @@ def check_supported(
             raise UsageError(
                 "the xla backend compiles every step already and cannot use torch.compile; drop --compile."
             )
+        for variable in ("XLA_USE_BF16", "XLA_DOWNCAST_BF16"):
+            if os.environ.get(variable, "0").lower() not in ("", "0", "false"):
+                raise UsageError(
+                    f"{variable} makes every fp32 tensor bf16, weights and sample counts included, and rounds at "
+                    "random on Trainium; unset it and use --precision bf16."
+                )
         if strategy == "fsdp" and group != size:
             raise UsageError(
                 f"--shard-size {shard_size}: the xla backend shards over all {size} ranks; drop the option, or use "

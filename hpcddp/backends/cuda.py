@@ -8,19 +8,7 @@ import torch
 from torch import Tensor
 
 from hpcddp.backends.base import Backend
-from hpcddp.errors import UsageError, counted, name_ranks
-
-
-def device_index(local_rank: int, local_size: int, visible: int) -> int:
-    """Where Slurm shows each task only its own GPU, that GPU is number 0 for all of them."""
-    if visible == 1:
-        return 0
-    if local_rank >= visible:
-        raise UsageError(
-            f"{local_size} ranks on a node that shows {counted(visible, 'GPU')}; each rank needs its own. "
-            f"Start {visible} per node."
-        )
-    return local_rank
+from hpcddp.errors import UsageError, name_ranks
 
 
 def refuse_sharing(devices: list[str]) -> None:
@@ -55,8 +43,8 @@ class CudaBackend(Backend):
                 f"this node has GPUs, but torch {torch.__version__} cannot use them. Install a CUDA build of torch "
                 "that suits the driver and ask Slurm for GPUs, or use --backend cpu."
             )
-        topology = self.job.topology
-        return torch.device("cuda", device_index(topology.local_rank, topology.local_size, torch.cuda.device_count()))
+        # Slurm may show a task only its own GPU, or those of its socket. Too many ranks show up as a shared GPU.
+        return torch.device("cuda", self.job.topology.local_rank % torch.cuda.device_count())
 
     def epsilon(self, precision: str) -> float:
         tf32 = torch.backends.cudnn.allow_tf32 or torch.backends.cuda.matmul.allow_tf32

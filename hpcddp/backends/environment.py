@@ -1,8 +1,9 @@
 """The variables that a backend reads when it is imported. A user's own setting wins."""
 
+import ctypes
 import os
 import re
-import shlex
+import resource
 from pathlib import Path
 
 from hpcddp.backends.choice import Choice
@@ -20,8 +21,9 @@ _DERIVED = (
     "NEURONCORE_NUM_DEVICES",
     "PJRT_LOCAL_PROCESS_COUNT",
     "PJRT_LOCAL_PROCESS_RANK",
-    "XLA_USE_SPMD",
 )
+_TOOLS = "/opt/aws/neuron/bin"
+_M_ARENA_MAX = -8  # from glibc's malloc.h
 
 
 def _default(variables: dict[str, str]) -> None:
@@ -42,6 +44,23 @@ def extracting_graphs() -> bool:
     return os.environ.get("NEURON_EXTRACT_GRAPHS_ONLY", "0") not in ("", "0")
 
 
+def compiler_flag(*names: str) -> str | None:
+    """The last value that NEURON_CC_FLAGS gives to a flag with one of these spellings."""
+    found = re.findall(rf"(?:^|\s)(?:{'|'.join(names)})[=\s]+(\S+)", os.environ.get("NEURON_CC_FLAGS", ""))
+    return found[-1] if found else None
+
+
+def compiler_narrows() -> bool:
+    """Whether the user has asked the Neuron compiler to run fp32 operations in fewer bits."""
+    return compiler_flag("--auto-cast") not in (None, "none")
+
+
+def compiler_environment() -> dict[str, str]:
+    """For the compiler's driver, which must not take itself for a rank and derive torch_xla's settings again."""
+    own = {*_DERIVED, *_EXTRACTION, "TORCHELASTIC_RUN_ID", "NEURON_RT_VISIBLE_CORES"}
+    return {name: value for name, value in os.environ.items() if name not in own}
+
+
 def check_placement(choice: Choice, topology: Topology) -> None:
     """Refuse, before any device opens, a layout that the Neuron runtime would hang on."""
     if not topology.node_by_node:
@@ -49,25 +68,56 @@ def check_placement(choice: Choice, topology: Topology) -> None:
             f"ranks are dealt round-robin (the first node has {topology.nodes[0][:4]}), but Neuron needs them "
             "numbered node by node; use srun --distribution=block, or mpirun --map-by slot."
         )
-    hardware, ranks = choice.hardware, topology.local_size
+    hardware = choice.hardware
     if (instance := hardware.instance) is not None:
-        split = instance.family == "trn2" and os.environ.get("NEURON_LOGICAL_NC_CONFIG") == "1"
-        check_layout(instance, choice.name, [len(node) for node in topology.nodes], 2 if split else 1)
+        check_layout(instance, choice.name, [len(node) for node in topology.nodes], hardware.ranks_per_core)
     if len(topology.nodes) > 1 and not hardware.efas:
         raise UsageError(
             "this node shows no EFA device in /sys/class/infiniband, and Neuron needs EFA between nodes; enable Efa "
             "in the cluster's configuration and run AWS's EFA installer."
         )
-    if (cores := os.environ.get("NEURON_RT_VISIBLE_CORES")) is not None:
-        spans = [[int(end) for end in re.findall("[0-9]+", part)] for part in cores.split(",")]
-        listed = sum(span[-1] - span[0] + 1 for span in spans if span)
-        if listed < ranks or (choice.name == "xla" and listed != ranks):
-            raise UsageError(
-                f"NEURON_RT_VISIBLE_CORES={cores} lists {counted(listed, 'core')} for {counted(ranks, 'rank')} on "
-                f"this node; it must list one for each. Unset it, or set it to 0-{ranks - 1}."
-            )
-    if choice.name == "xla" and (stale := [name for name in _DERIVED if name in os.environ]):
+    if cores := os.environ.get("NEURON_RT_VISIBLE_CORES"):
+        _check_cores(cores, topology.local_size, exactly=choice.name == "xla")
+    runtime, compiler = os.environ.get("NEURON_LOGICAL_NC_CONFIG"), compiler_flag("--lnc", "--logical-nc-config")
+    if runtime and compiler and runtime != compiler:
+        raise UsageError(
+            f"NEURON_LOGICAL_NC_CONFIG={runtime}, but NEURON_CC_FLAGS compiles for --lnc={compiler}; make them equal."
+        )
+    stale = [name for name in _DERIVED if name in os.environ]
+    stale += ["XLA_USE_SPMD"] * (os.environ.get("XLA_USE_SPMD", "0") not in ("", "0"))
+    if choice.name == "xla" and stale:
         raise UsageError(f"{', '.join(stale)} would override what torch_xla derives from the ranks; unset it.")
+
+
+def _check_cores(cores: str, ranks: int, exactly: bool) -> None:
+    listed: list[int] = []
+    for part in cores.split(","):
+        found = re.fullmatch(r" *([0-9]{1,4})(?:-([0-9]{1,4}))? *", part)
+        span = range(int(found[1]), int(found[2] or found[1]) + 1) if found else range(0)
+        if not span or set(span).intersection(listed):
+            raise UsageError(
+                f"NEURON_RT_VISIBLE_CORES={cores} is not a list of distinct cores. Unset it, or set it to 0-{ranks - 1}."
+            )
+        listed += span
+    if len(listed) < ranks or (exactly and len(listed) != ranks):
+        raise UsageError(
+            f"NEURON_RT_VISIBLE_CORES={cores} lists {counted(len(listed), 'core')} for {counted(ranks, 'rank')} on "
+            f"this node; it must list one for each. Unset it, or set it to 0-{ranks - 1}."
+        )
+
+
+def _prepare_process(choice: Choice) -> None:
+    """What the batch scripts do for a process, for those who start with a bare mpirun."""
+    for limit in (resource.RLIMIT_NOFILE, resource.RLIMIT_MEMLOCK):  # many sockets, and memory registered for RDMA
+        hard = resource.getrlimit(limit)[1]
+        try:
+            resource.setrlimit(limit, (hard, hard))
+        except (ValueError, OSError):  # a sandbox may forbid it; doctor reports a limit that is too low
+            pass
+    if choice.name == "xla" and (arenas := os.environ["MALLOC_ARENA_MAX"]).isdecimal():
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, int(arenas))  # glibc read the variable when the process started
+    if Path(_TOOLS).is_dir() and _TOOLS not in os.environ.get("PATH", "").split(os.pathsep):
+        os.environ["PATH"] = os.environ.get("PATH", os.defpath) + os.pathsep + _TOOLS  # NUMA pinning runs neuron-ls
 
 
 def export_neuron(choice: Choice, host: str, interface: str | None, cacheset: str | None, precompile: bool) -> None:
@@ -95,9 +145,10 @@ def export_neuron(choice: Choice, host: str, interface: str | None, cacheset: st
         if instance is not None and instance.family.startswith("trn1"):
             _default({"NEURON_NUMA_PIN": "0"})  # its pinning assumes Trn2's eight cores to a chip
         wanted = []
-    given = {word.partition("=")[0] for word in shlex.split(flags)}
+    given = {word.partition("=")[0] for word in flags.split()}
     if added := [word for word in wanted if word.partition("=")[0] not in given]:
         os.environ["NEURON_CC_FLAGS"] = " ".join([flags, *added]).strip()
+    _prepare_process(choice)
 
 
 def overridden_cache(choice: Choice) -> str | None:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -21,6 +22,16 @@ class Hardware:
     @property
     def instance(self) -> Instance | None:
         return INSTANCES.get(self.product)
+
+    @property
+    def ranks_per_core(self) -> int:
+        """NEURON_LOGICAL_NC_CONFIG=1 splits each of Trn2's logical cores in two."""
+        return 2 if self.product.startswith("trn2") and os.environ.get("NEURON_LOGICAL_NC_CONFIG") == "1" else 1
+
+    @property
+    def rank_memory(self) -> int:
+        """Bytes of Neuron memory for a rank. An unknown instance type is given the benefit of the doubt."""
+        return sys.maxsize if self.instance is None else self.instance.rank_memory // self.ranks_per_core
 
 
 def find_hardware() -> Hardware:

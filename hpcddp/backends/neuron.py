@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hpcddp.backends.base import Backend
+from hpcddp.backends.environment import compiler_narrows
 from hpcddp.errors import UsageError
 
 
@@ -28,6 +29,9 @@ class NeuronBackend(Backend):
         self._neuron = sys.modules["torch"].neuron
         self.device = torch.device("neuron", self._neuron.current_device())
 
+    def epsilon(self, precision: str) -> float:
+        return super().epsilon("bf16" if compiler_narrows() else precision)
+
     def _seed_device(self, seed: int) -> None:
         self._neuron.manual_seed(seed)
 
@@ -43,6 +47,21 @@ class NeuronBackend(Backend):
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return torch.compile(function, backend="neuron", dynamic=False)
 
+    def recompute(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        from torch.utils.checkpoint import checkpoint
+
+        if torch.compiler.is_compiling():
+            return super().recompute(function, *args, **kwargs)
+        # Saved generator state misses the core's own generator, which dropout draws from, so the second pass would
+        # use other masks than the first. Seeding does reach it.
+        seed = int(torch.randint(1 << 31, (), device="cpu"))
+
+        def run(*inputs: Any) -> Any:
+            with self.seeded(seed):
+                return function(*inputs, **kwargs)
+
+        return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False)
+
     def synchronize(self) -> None:
         self._neuron.synchronize()
 
@@ -50,5 +69,4 @@ class NeuronBackend(Backend):
         return int(self._neuron.max_memory_allocated())
 
     def capacity(self) -> int:
-        instance = self.choice.hardware.instance
-        return sys.maxsize if instance is None else instance.rank_memory
+        return self.choice.hardware.rank_memory

@@ -1,7 +1,8 @@
 """PyTorch/XLA, which is how trn1 trains. Importing this file starts torch_xla, so the environment comes first."""
 
-import sys
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,7 +14,18 @@ import torch_xla.runtime as xr
 from torch import Tensor
 
 from hpcddp.backends.base import Backend
+from hpcddp.backends.environment import compiler_narrows
 from hpcddp.errors import UsageError
+from hpcddp.tensors import map_leaves, tensors_in
+
+
+class _Hole:
+    """Where a tensor was, in a nest of tuples, lists and mappings."""
+
+
+def _fill(outline: Any, tensors: Sequence[Tensor]) -> Any:
+    remaining = iter(tensors)
+    return map_leaves(lambda _: next(remaining), outline, _Hole)
 
 
 class XlaBackend(Backend):
@@ -51,6 +63,18 @@ class XlaBackend(Backend):
                 f"{job.rank} of {job.size}, so all-reduce would silently do nothing or the wrong thing. {fix}"
             )
 
+    def epsilon(self, precision: str) -> float:
+        return super().epsilon("bf16" if self.choice.on_neuron and compiler_narrows() else precision)
+
+    @contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        before = xm.get_rng_state()
+        try:
+            with super().seeded(seed):
+                yield
+        finally:
+            xm.set_rng_state(before)
+
     def _seed_device(self, seed: int) -> None:
         xm.set_rng_state(seed)
 
@@ -63,13 +87,34 @@ class XlaBackend(Backend):
     def recompute(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         from torch_xla.utils.checkpoint import checkpoint
 
-        # The reentrant form, XLA's only one, gives no gradients to a block whose inputs need none.
-        if not any(isinstance(value, Tensor) and value.requires_grad for value in args):
-            return function(*args, **kwargs)
-        return checkpoint(lambda *inputs: function(*inputs, **kwargs), *args, use_reentrant=True)
+        # The reentrant form, XLA's only one, follows gradients only through plain tensor arguments and results, and
+        # gives none to a block whose inputs need none. So nests are flattened, and an anchor always needs one.
+        outline = map_leaves(lambda _: _Hole(), (args, kwargs))
+        result: Any = None
+
+        def run(anchor: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+            nonlocal result
+            positional, named = _fill(outline, inputs)
+            output = function(*positional, **named)
+            result = map_leaves(lambda _: _Hole(), output)
+            if not (tensors := list(tensors_in(output))):
+                raise UsageError(
+                    f"a block returns a {type(output).__name__}, in which XLA's activation checkpointing finds no "
+                    "tensor; return tensors, tuples or dicts, or drop --activation-checkpointing."
+                )
+            return anchor.clone(), *tensors
+
+        anchor = torch.zeros((), device=self.device, requires_grad=True)
+        outputs = checkpoint(run, anchor, *tensors_in((args, kwargs)), use_reentrant=True)
+        return _fill(result, outputs[1:])
 
     def all_reduce(self, tensors: Sequence[Tensor], op: str = "sum") -> None:
-        xm.all_reduce(op, list(tensors), pin_layout=self.pin_layout)
+        # Neuron's start-up sets this for xm.reduce_gradients, which reduces in the order that backward finishes.
+        megabytes = int(os.environ.get("ALLREDUCE_GRADIENTS_BUCKET_SIZE_MB") or 0)
+        if megabytes and op == "sum":
+            xm.all_reduce_bucketized_gradients(list(tensors)[::-1], 1.0, None, self.pin_layout, megabytes)
+        else:
+            xm.all_reduce(op, list(tensors), pin_layout=self.pin_layout)
 
     def end_step(self) -> None:
         torch_xla.sync()
@@ -87,7 +132,4 @@ class XlaBackend(Backend):
             return 0
 
     def capacity(self) -> int:
-        if not self.choice.on_neuron:
-            return super().capacity()
-        instance = self.choice.hardware.instance
-        return sys.maxsize if instance is None else instance.rank_memory
+        return self.choice.hardware.rank_memory if self.choice.on_neuron else super().capacity()

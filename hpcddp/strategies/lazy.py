@@ -3,17 +3,19 @@
 import logging
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import Optimizer
 
 from hpcddp.errors import UsageError
 from hpcddp.launch.logs import log
 from hpcddp.placement import Piece, state_pieces
 from hpcddp.strategies.base import Strategy
-from hpcddp.strategies.blocks import checkpoint_activations, sharding_units
+from hpcddp.strategies.blocks import checkpoint_activations, find_blocks, sharding_units
 from hpcddp.strategies.building import copy_from_first, from_first, make_hollow, replace_values
 from hpcddp.strategies.ddp import Replicated, rebuilder
 
@@ -33,10 +35,27 @@ def _refuse_scalars(strategy: Strategy) -> None:
         ).on_every_rank()
 
 
+def _mend_batch_norm(model: nn.Module) -> None:
+    """torch_xla 2.9 fails in the backward pass of a BatchNorm in eval mode, as in a frozen backbone or a probe step."""
+
+    def forward(layer: Any, x: Tensor) -> Tensor:
+        if layer.training or layer.running_mean is None or not torch.is_grad_enabled():
+            return _BatchNorm.forward(layer, x)
+        shape = (-1, *[1] * (x.dim() - 2))
+        y = (x - layer.running_mean.view(shape)) * (layer.running_var + layer.eps).rsqrt().view(shape)
+        y = y if layer.weight is None else y * layer.weight.view(shape)
+        return (y if layer.bias is None else y + layer.bias.view(shape)).to(x.dtype)
+
+    for module in model.modules():
+        if type(module).forward is _BatchNorm.forward:
+            module.forward = MethodType(forward, module)
+
+
 class LazyReplicated(Replicated):
     """AWS does not support the DDP wrapper on XLA. One all-reduce carries the gradients and the totals."""
 
     def split(self) -> None:
+        _mend_batch_norm(self.model)
         self.place_replica()
         self.run_model = self.model
         self.optimizer = self.build_optimizer()
@@ -48,14 +67,18 @@ class LazyReplicated(Replicated):
         """Every rank must put the same tensors into its collectives."""
         trainable = {name: each for name, each in self.parameters.items() if each.requires_grad}
         used = self.used_anywhere([name for name, each in trainable.items() if each.grad is None])
-        for name in used:
-            if trainable[name].grad is None:
-                trainable[name].grad = torch.zeros_like(trainable[name])
+        for name, parameter in trainable.items():
+            if name in used and parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
         return [each.grad for each in trainable.values() if each.grad is not None]
 
     def reduce(self, totals: Tensor) -> None:
         self.backend.all_reduce([*self.fill_missing(), totals])
-        self.scale_gradients(self.scale(totals))
+        # Backward leaves views. One that was changed in place would cost a graph of its own each time it is read.
+        factor = self.scale(totals)
+        for parameter in self.parameters.values():
+            if parameter.grad is not None:
+                parameter.grad = (parameter.grad * factor).to(parameter.dtype)
 
 
 class _Rehearsed(Exception):
@@ -146,7 +169,15 @@ class LazySharded(Strategy):
         log.warning("fsdp on the xla backend is experimental: AWS lists it as unsupported. Verify with --reference 1.")
         _refuse_scalars(self)
         model = self.model
-        if self.plan.activation_checkpointing:
+        if odd := [(name, each.dtype) for name, each in model.named_parameters() if each.dtype != torch.float32]:
+            raise UsageError(
+                f"{odd[0][0]} is {odd[0][1]}, and torch_xla's FSDP takes only float32 weights; keep them so and use "
+                "--precision bf16, or use --strategy zero1."
+            ).on_every_rank()
+        _mend_batch_norm(model)
+        # A block is recomputed inside its wrapper. Segments of a plain sequence must call the wrapped layers.
+        has_blocks = bool(find_blocks(model, by_size=False))
+        if self.plan.activation_checkpointing and has_blocks:
             checkpoint_activations(self.backend, model)
         copy_from_first(self.channel, list(model.buffers()))
         # The wrapper renames parameters, so the optimizer's groups are noted first.
@@ -162,14 +193,24 @@ class LazySharded(Strategy):
                 self.job.progress.mark("sending each rank its shard")
                 replace_values(parameter, from_first(self.channel, make_hollow(parameter)))
             order = [names[id(parameter)] for parameter in own]
-            wrapped = XlaFullyShardedDataParallel(unit, shard_param_on_dim_0=True, pin_layout_in_collective_ops=False)
+            if not isinstance(unit.forward, MethodType):  # recomputation has replaced it, and the wrapper wants one
+                unit.forward = MethodType(lambda _, *args, _run=unit.forward, **kwargs: _run(*args, **kwargs), unit)
+            # A root that kept its whole weights after an evaluation would change the next step's graph, and would
+            # miss a checkpoint that is loaded in between.
+            wrapped = XlaFullyShardedDataParallel(
+                unit, shard_param_on_dim_0=True, pin_layout_in_collective_ops=False, disable_reshard_on_root=False
+            )
             shards.update(zip(order, wrapped.sharded_params, strict=True))
+            for parameter in own:  # or every rank would end up with the whole model in host memory
+                make_hollow(parameter)
             return wrapped  # type: ignore[no-any-return]
 
         units = sharding_units(model)
         for path, module in list(model.named_modules()):
             if module in units:
                 model.set_submodule(path, wrap(module))
+        if self.plan.activation_checkpointing and not has_blocks:
+            checkpoint_activations(self.backend, model)
         self.run_model = wrap(model)
         self.parameters = {name: shards[name] for name in self.names.shapes}
         self.optimizer = rebuilder(whole)(

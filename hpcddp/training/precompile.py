@@ -4,6 +4,7 @@ import itertools
 import shutil
 import subprocess
 
+from hpcddp.backends.environment import compiler_environment
 from hpcddp.backends.known_answer import wrong_values
 from hpcddp.errors import HpcddpError, UsageError
 from hpcddp.launch.job import Job
@@ -43,7 +44,9 @@ def extract_graphs(world: World, recipe: Recipe) -> None:
 
 def compile_graphs(job: Job) -> None:
     def run() -> None:
-        if job.topology.local_rank == 0 and (status := subprocess.run([COMPILER, "--command", "compile"]).returncode):
+        if job.topology.local_rank:
+            return
+        if status := subprocess.run([COMPILER, "--command", "compile"], env=compiler_environment()).returncode:
             raise HpcddpError(f"{COMPILER} --command compile ended with status {status}; its messages are above.")
 
     log.info("compiling them, once on each node")
