@@ -96,7 +96,7 @@ def _check_cores(cores: str, ranks: int, exactly: bool) -> None:
         span = range(int(found[1]), int(found[2] or found[1]) + 1) if found else range(0)
         if not span or set(span).intersection(listed):
             raise UsageError(
-                f"NEURON_RT_VISIBLE_CORES={cores} is not a list of distinct cores. Unset it, or set it to 0-{ranks - 1}."
+                f"NEURON_RT_VISIBLE_CORES={cores} is not a list of distinct cores; unset it, or make it 0-{ranks - 1}."
             )
         listed += span
     if len(listed) < ranks or (exactly and len(listed) != ranks):

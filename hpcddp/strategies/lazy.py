@@ -114,7 +114,7 @@ class LazyZero(LazyReplicated):
         self._gradients: dict[str, Tensor] = {}
         self._rehearsing = False
         self._local.register_step_pre_hook(lambda *_: self._reduced())
-        return sharded  # type: ignore[no-any-return]
+        return sharded
 
     def _reduced(self) -> None:
         self._gradients = {name: shard.grad for name, shard in self._shards.items() if shard.grad is not None}
@@ -203,7 +203,7 @@ class LazySharded(Strategy):
             shards.update(zip(order, wrapped.sharded_params, strict=True))
             for parameter in own:  # or every rank would end up with the whole model in host memory
                 make_hollow(parameter)
-            return wrapped  # type: ignore[no-any-return]
+            return wrapped
 
         units = sharding_units(model)
         for path, module in list(model.named_modules()):

@@ -1,4 +1,4 @@
-"""The pass that extracts XLA graphs for the Neuron compiler. Its values are garbage, so it checks and writes nothing."""
+"""The pass that extracts XLA graphs for the Neuron compiler. Its values are garbage: nothing is checked or written."""
 
 import itertools
 import shutil
@@ -20,7 +20,7 @@ _STEPS = 10
 def check_compiler() -> None:
     if shutil.which(COMPILER) is None:
         raise UsageError(
-            f"--precompile needs {COMPILER}, which comes with torch-neuronx and is not on PATH; activate its environment."
+            f"--precompile needs {COMPILER}, which is not on PATH; activate the environment that has torch-neuronx."
         )
 
 

@@ -1,0 +1,2 @@
+def libneuronpjrt_path():
+    return "/nonexistent/libneuronpjrt.so"

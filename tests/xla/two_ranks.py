@@ -1,0 +1,23 @@
+"""Two MPI ranks on one node: the compiler runs once, and XLA's CPU device cannot join them."""
+
+import os
+import sys
+
+from hpcddp.cli import main
+from hpcddp.errors import HpcddpError
+from hpcddp.options import Options
+from hpcddp.world import join_job
+
+if __name__ == "__main__":
+    job = join_job(Options())
+    status = main(["--backend", "xla", "--out", "run"])
+
+    from hpcddp.training.precompile import compile_graphs
+
+    compile_graphs(job)
+    os.environ["STANDIN_STATUS"] = "70"
+    try:
+        compile_graphs(job)
+    except HpcddpError as error:
+        print(f"rank {job.rank} heard: {error}")
+    sys.exit(status)
