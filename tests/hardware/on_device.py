@@ -1,0 +1,85 @@
+"""Run on every rank: digests of device tensors, and a bit flipped in one replica. Rank 0 writes what was seen."""
+
+import json
+import sys
+import time
+from pathlib import Path
+
+import hpcddp
+
+
+def flipped(tensor, byte, bit):
+    import torch
+
+    changed = tensor.detach().cpu().clone()
+    changed.view(-1).view(torch.uint8)[byte] ^= 1 << bit
+    return changed
+
+
+def digests(device):
+    """Changes that a digest missed, and sizes at which the device's fingerprint is not the CPU's."""
+    import torch
+
+    from hpcddp.parity.digests import digests_of, fingerprint
+
+    missed, unlike = [], []
+    for dtype in (torch.float32, torch.bfloat16):
+        for size in (3, 4096, 4099, 3_000_001):
+            values = torch.rand(size, generator=torch.Generator().manual_seed(size)).add(1).to(dtype)
+            values[0], values[-1] = 3, 5
+            swapped = values.clone()
+            swapped[0], swapped[-1] = 5, 3
+            last = values.nbytes - 1
+            others = [flipped(values, 0, 0), flipped(values, last, 7), flipped(values, last // 2, 3), swapped]
+            others.append(flipped(flipped(values, values.element_size() - 1, 7), last, 7))  # two signs
+            first, same, *rest = digests_of([each.to(device) for each in (values, values.clone(), *others)])
+            missed += [f"{dtype} {size}: change {index}" for index, each in enumerate(rest) if each == first]
+            fingerprinted = device.type in ("cuda", "cpu")  # Neuron's tensors are digested on the host
+            if first != same or (fingerprinted and fingerprint(values.to(device)).item() != fingerprint(values).item()):
+                unlike.append(f"{dtype} {size}")
+    return {"missed": missed, "unlike": unlike}
+
+
+def fingerprint_speed(device):
+    """Gigabytes a second, beside a plain sum over the same memory. It is recorded, and no test judges it."""
+    import torch
+
+    from hpcddp.parity.digests import fingerprint
+
+    values, speeds = torch.rand(1 << 27, device=device), {}
+    for name, function in (("fingerprint", fingerprint), ("sum", torch.sum)):
+        function(values).item()
+        began = time.perf_counter()
+        torch.stack([function(values) for _ in range(10)]).cpu()
+        speeds[name] = 10 * values.nbytes / (time.perf_counter() - began) / 1e9
+    return speeds
+
+
+def blamed_for_a_flip(world):
+    import torch
+
+    from tests import oracle, workloads
+
+    workload = workloads.Odd()
+    engine = hpcddp.parallelize(world, workload.model, loss=workload.loss, optimizer=oracle.sgd())
+    engine.forward_backward(*workload.dataset()[torch.arange(4) + world.rank % 97])
+    engine.step()
+    hpcddp.check_parity(world, engine.model, engine.optimizer)
+    weight = engine.model[3].weight
+    values = flipped(weight, 0, 0) if world.rank == world.size - 1 else weight.detach().cpu()
+    with torch.no_grad():
+        weight.copy_(values.to(world.device))
+    try:
+        hpcddp.check_parity(world, engine.model, engine.optimizer)
+    except hpcddp.ParityError as error:
+        return [{"ranks": each.ranks, "tensors": each.tensors} for each in error.findings]
+    return []
+
+
+if __name__ == "__main__":
+    with hpcddp.init(backend=sys.argv[1]) as world:
+        seen = {"digests": world._job.channel.gather(digests(world.device)), "flip": blamed_for_a_flip(world)}
+        if world.device.type == "cuda":
+            seen["gigabytes_per_second"] = fingerprint_speed(world.device)
+        if world.rank == 0:
+            Path(sys.argv[2]).write_text(json.dumps(seen, indent=2))
