@@ -33,6 +33,7 @@ def check_cores(backend: Backend) -> list[Row]:
     torch.set_num_threads(1)
     try:
         for _ in range(ROUNDS):
+            backend.job.progress.mark("the seeded computation")
             for _ in range(REPEATS):
                 backend.synchronize()
                 began = time.perf_counter()
@@ -41,6 +42,7 @@ def check_cores(backend: Backend) -> list[Row]:
                 backend.synchronize()
                 best = min(best, time.perf_counter() - began)
                 wrong = max(wrong, int((found.cpu().numpy() != expected).sum()))
+            backend.job.progress.mark("waiting for the other ranks")
             seconds, wrongs = zip(*backend.job.channel.allgather((best, wrong)))
             speed = judge_speed(seconds, factor)
             if speed.status != "failed":
@@ -56,7 +58,7 @@ def _judge_answers(wrongs: Sequence[int], size: int) -> Row:
         detail = f"a seeded matrix product that is exact on a working device had {counted(max(wrongs), 'wrong value')}"
         fix = "Do not train on that node; report it."
         if len(ranks) == len(wrongs):
-            fix = "Unset whatever lowers fp32 precision, such as XLA_DOWNCAST_BF16 or the compiler's --auto-cast."
+            fix = "Unset whatever lowers fp32 precision, such as --auto-cast in NEURON_CC_FLAGS."
         return Row("computation", "failed", detail, fix, ranks)
     return Row("computation", "passed", f"a seeded {size} x {size} matrix product is exact on every rank")
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-from hpcddp.backends.choice import Choice
+from hpcddp.backends.choice import Choice, check_supported
 from hpcddp.backends.environment import extracting_graphs
 from hpcddp.doctor.nodes import check_nodes, own_facts
 from hpcddp.doctor.output import check_output
@@ -20,6 +20,11 @@ _BACKEND_FIX = "Check the driver, the backend's packages, and the network betwee
 
 def examine(job: Job, options: Options, show: Callable[[Table], None]) -> int:
     """Every rank must call it, inside `job.guard()`. Rank 0 shows the table, even if the backend ends the job."""
+    choice: Choice | UsageError
+    try:
+        choice = choose_backend(job, options)  # first, since it raises the limits as it would for training
+    except UsageError as error:
+        choice = error
     facts = job.channel.allgather(own_facts(job))
     table = Table([each.host for each in facts], [each.slurm_name for each in facts])
     table.add(_launcher(job), check_output(job, options.out))
@@ -29,10 +34,8 @@ def examine(job: Job, options: Options, show: Callable[[Table], None]) -> int:
         table.cut_short = failure.status
         show(table)
 
-    try:
-        choice = choose_backend(job, options)
-    except UsageError as error:
-        table.add(*check_nodes(facts, options.backend), _backend_failure(str(error), []))
+    if isinstance(choice, UsageError):
+        table.add(*check_nodes(facts, options.backend), _backend_failure(str(choice), []))
     else:
         table.backend = choice.name
         table.add(*check_nodes(facts, choice.name))
@@ -61,20 +64,21 @@ def _launcher(job: Job) -> Row:
 
 
 def _examine_backend(job: Job, choice: Choice, options: Options, table: Table) -> None:
-    def refuse_extraction() -> None:
+    def check_settings() -> None:
+        check_supported(choice, job.size, strategy="ddp")
         if choice.on_neuron and extracting_graphs():
             raise UsageError("graphs return zeros under NEURON_EXTRACT_GRAPHS_ONLY; drop neuron_parallel_compile.")
 
     try:
-        job.channel.together(refuse_extraction)
+        job.channel.together(check_settings)
         with open_world(job, choice, options) as world, job.starting(options.startup_timeout):
             from hpcddp.doctor.collectives import check_collectives
             from hpcddp.doctor.cores import check_cores
 
             backend = world._backend
             transport = "MPI" if backend.transport == "mpi4py" else backend.transport
-            table.add(Row("backend", "passed", f"{choice.name} over {transport} ({choice.reason})"))
-            job.progress.mark("the seeded computation")
+            over = f" over {transport}" * (transport != choice.name)
+            table.add(Row("backend", "passed", f"{choice.name}{over} ({choice.reason})"))
             table.add(*check_cores(backend))
             row, table.timings = check_collectives(backend)
             table.add(row)

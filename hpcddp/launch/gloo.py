@@ -1,6 +1,7 @@
 """The host channel over gloo, for jobs that MPI did not launch."""
 
 from datetime import timedelta
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,7 +20,8 @@ class GlooChannel(Channel):
 
     def __init__(self, store: dist.Store, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
-        self._group = dist.ProcessGroupGloo(dist.PrefixStore("channel", store), rank, size, FOREVER)
+        # torch's type stubs leave out this class's collectives.
+        self._group: Any = dist.ProcessGroupGloo(dist.PrefixStore("channel", store), rank, size, FOREVER)
 
     def sum(self, array: np.ndarray) -> np.ndarray:
         total = array.copy()

@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from tests.launching import ROOT
 
 DOCTOR = ["--ntasks-per-node=1", ROOT / "slurm" / "trn1_2node.sh", "doctor", "--backend", "cpu"]
@@ -24,6 +26,18 @@ if "PMIX_RANK" in os.environ and (host := socket.gethostname()) != "node1":
     known_answer.compute = compute
     if host == "node3":
         sys.path.insert(0, str(pathlib.Path(__file__).with_name("old")))
+"""
+
+BROKEN = """
+import os, socket, time
+
+if "PMIX_RANK" in os.environ and socket.gethostname() == "node2":
+    from hpcddp.backends import known_answer
+
+    def compute(left, right):
+        {action}
+
+    known_answer.compute = compute
 """
 
 
@@ -52,3 +66,20 @@ def test_planted_faults_are_named(cluster, tmp_path):
     assert "output warning ranks 1-2 on node2, node3: cannot see" in text
     assert "--exclude=node2,node3\n" in job.log
     assert not any(list(folder.iterdir()) for folder in folders.values())
+
+
+@pytest.mark.parametrize(
+    ("action", "status", "row", "exclude"),
+    [
+        ("raise RuntimeError('no core is free')", 2, r"rank 1 on node2: .* RuntimeError: no core is free", True),
+        ("time.sleep(600)", 4, r"start-up did not finish within 15 s .*rank 1: the seeded computation", False),
+    ],
+    ids=["raises", "hangs"],
+)
+def test_a_backend_that_fails_on_one_node_still_gives_the_table(cluster, tmp_path, action, status, row, exclude):
+    (tmp_path / "sitecustomize.py").write_text(BROKEN.format(action=action))
+    job = cluster.sbatch(*DOCTOR, "--startup-timeout", "15", cwd=tmp_path, env={"PYTHONPATH": tmp_path})
+
+    assert (job.state, job.exit_code) == ("FAILED", status), job.log
+    assert re.search(f"versions passed .* backend FAILED {row}.* fix: Check", " ".join(job.log.split())), job.log
+    assert job.log.count("NOT READY") == 1 and ("--exclude=node2\n" in job.log) == exclude
