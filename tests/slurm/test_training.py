@@ -145,8 +145,8 @@ def test_a_cut_link_ends_the_attempt_and_names_the_node(cluster, tmp_path):
     cluster.wait(job_id, until=lambda job: job.log.count("is waiting") == 2)
     with cluster.cut_link("node2"):
         (tmp_path / "go").touch()
-        # Slurm itself takes a minute to notice.
-        wait_for((tmp_path / "out" / "result.json").exists, timeout=25)
+        # The timeout, two polls of the silent node, and some slack. Slurm itself takes a minute to notice.
+        wait_for((tmp_path / "out" / "result.json").exists, timeout=8 + 12)
         result = result_of(tmp_path / "out")
         job = cluster.wait(job_id, until=lambda job: job.excluded)
 
@@ -154,3 +154,18 @@ def test_a_cut_link_ends_the_attempt_and_names_the_node(cluster, tmp_path):
     assert (result["status"], result["suspect_hosts"]) == ("stalled", ["node2"])
     assert (finding["code"], finding["ranks"], finding["hosts"]) == ("unreachable", [1], ["node2"])
     assert "exit status 4: a stall on node2; requeueing" in job.log and job.excluded == "node2"
+
+
+def test_torchrun_on_two_nodes_restarts_to_the_clean_runs_weights(cluster, plain, tmp_path):
+    """Only the node whose rank was killed counts the restart."""
+    script = tmp_path / "job.sh"
+    script.write_text(
+        "#!/bin/bash\nsrun torchrun --nnodes 2 --max-restarts 1 --rdzv-backend c10d --rdzv-endpoint node1:29400 "
+        '-m hpcddp "$@"\n'
+    )
+    fault = ["--fault", "kill", "--checkpoint-every", "2"]
+    job = cluster.sbatch("--nodes=2", "--ntasks-per-node=1", script, *TRAIN, *fault, cwd=tmp_path)
+
+    assert completed(job, tmp_path / "out", ranks=2)["launcher"] == "torchrun"
+    assert result_of(tmp_path / "out")["resumed_from"]
+    assert compare(plain[0] / "model.h5", tmp_path / "out" / "model.h5", *EXACTLY) == 0
