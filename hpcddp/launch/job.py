@@ -69,6 +69,7 @@ class Job:
         self.channel.crowded = self.channel.any(self.topology.cpu_share < 1)
         self._token = self.channel.on_root(lambda: secrets.token_hex(16))
         self._register = FailureRegister(self.size, self.record_failure)
+        handlers: dict[str, Callable[..., Any]]
         handlers = {"status": self.progress.status, "fail": self._register.claim, "quit": self._quit}
         self.control = ControlServer(network.listen(self.address), self._token, handlers)
         self._endpoints: list[Endpoint] = self.channel.allgather(self.control.endpoint)
