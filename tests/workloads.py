@@ -30,7 +30,9 @@ class Odd:
     frozen: bool = False
 
     def model(self):
-        model = nn.Sequential(block(7, 13), block(13, 11), block(11, 5), nn.Linear(5, 5), nn.ReLU(True), nn.Linear(5, 3))
+        model = nn.Sequential(
+            block(7, 13), block(13, 11), block(11, 5), nn.Linear(5, 5), nn.ReLU(True), nn.Linear(5, 3)
+        )
         model[0].requires_grad_(not self.frozen)
         return model.double() if self.double else model
 

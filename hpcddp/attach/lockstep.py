@@ -70,7 +70,10 @@ class Lockstep:
         checking = [rank for rank, each in enumerate(statuses) if each["phase"] == "parity check"]
         if 0 < len(finished) < job.size:
             host = job.topology.hosts[finished[0]]
-            message = f"{name_ranks(finished)} on {host} ended while the others wait in a collective; give every rank the same number of steps, and do not exit early."
+            message = (
+                f"{name_ranks(finished)} on {host} ended while the others wait in a collective; give every rank the "
+                "same number of steps, and do not exit early."
+            )
             exits.print_failure(HpcddpError(message))
             job.record_failure(Failure(finished[0], host, EXIT_CRASH, message))
             job.abort(EXIT_CRASH)
@@ -83,9 +86,11 @@ class Lockstep:
                 ranks,
                 job.topology.hosts_of(ranks),
                 [],
-                f"{name_ranks(checking).capitalize()} took optimizer step {step}; {name_ranks(ranks)} went on to another collective without it.",
+                f"{name_ranks(checking).capitalize()} took optimizer step {step}; {name_ranks(ranks)} went on to "
+                "another collective without it.",
                 "Some ranks skipped a step that the others took, so their weights now differ.",
-                "Decide to skip from a value that all ranks share, such as the reduced gradient, and give all the same number of batches.",
+                "Decide to skip from a value that all ranks share, such as the reduced gradient, and give all the "
+                "same number of batches.",
             )
             exits.print_failure(ParityError([found]))
             record.result["checks"]["replicas"]["status"] = "failed"

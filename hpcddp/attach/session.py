@@ -99,7 +99,8 @@ class Session:
             else:
                 self._unshared.add(optimizer)
                 log.error(
-                    f"rank {self._job.rank} steps a {type(optimizer).__name__} that not all ranks do, so it is not checked."
+                    f"rank {self._job.rank} steps a {type(optimizer).__name__} that not all ranks do, so "
+                    "it is not checked."
                 )
         self._call(optimizer, Loop.before_step)
 

@@ -74,7 +74,7 @@ def _filling(*tensors: Tensor) -> Iterator[list[Tensor]]:
 
 class MpiGroup(dist.ProcessGroup):
     def __init__(self, collectives: Collectives, name: str) -> None:
-        super().__init__(collectives.rank, collectives.size)  # type: ignore[call-arg, arg-type]
+        super().__init__(collectives.rank, collectives.size)  # type: ignore[call-arg]
         self.collectives, self._name = collectives, name
         # MPI reads a send's memory until it completes, whether or not the caller keeps its handle.
         self._sending: list[list[Any]] = []
@@ -113,7 +113,7 @@ class MpiGroup(dist.ProcessGroup):
                 self.collectives.broadcast(flat, opts.rootRank)
         return _Work(tensors)
 
-    def barrier(self, opts: Any = None) -> _Work:  # type: ignore[override]
+    def barrier(self, opts: Any = None) -> _Work:
         self.collectives.barrier()
         return _Work([])
 
@@ -122,7 +122,7 @@ class MpiGroup(dist.ProcessGroup):
             parts[self.rank()].copy_(_flat(own))
         self.collectives.all_gather(parts)
 
-    def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> _Work:  # type: ignore[override]
+    def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> _Work:
         for parts, own in zip(outputs, inputs):
             with _filling(*parts) as flats:
                 self._gather_into(flats, own)
@@ -134,7 +134,7 @@ class MpiGroup(dist.ProcessGroup):
                 self._gather_into(flat.tensor_split(self.size()), own)
         return _Work(outputs)
 
-    def all_gather_single(self, output: Tensor, own: Tensor, opts: Any = None) -> _Work:  # type: ignore[override]
+    def all_gather_single(self, output: Tensor, own: Tensor, opts: Any = None) -> _Work:
         return self.all_gather_single_coalesced([output], [own])
 
     def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> _Work:  # type: ignore[override]
@@ -146,7 +146,7 @@ class MpiGroup(dist.ProcessGroup):
     def reduce_scatter_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> _Work:
         return self.reduce_scatter(outputs, [_flat(whole).tensor_split(self.size()) for whole in inputs], opts)
 
-    def reduce_scatter_single(self, output: Tensor, whole: Tensor, opts: Any = None) -> _Work:  # type: ignore[override]
+    def reduce_scatter_single(self, output: Tensor, whole: Tensor, opts: Any = None) -> _Work:
         return self.reduce_scatter_single_coalesced([output], [whole], opts)
 
     def _exchange(self, outgoing: dict[int, Tensor], incoming: dict[int, Tensor]) -> _Work:
@@ -162,10 +162,10 @@ class MpiGroup(dist.ProcessGroup):
     def scatter(self, outputs: Any, inputs: Any, opts: Any) -> _Work:  # type: ignore[override]
         return self._exchange(dict(enumerate(inputs[0])) if inputs else {}, {opts.rootRank: outputs[0]})
 
-    def alltoall(self, outputs: Any, inputs: Any, opts: Any = None) -> _Work:  # type: ignore[override]
+    def alltoall(self, outputs: Any, inputs: Any, opts: Any = None) -> _Work:
         return self._exchange(dict(enumerate(inputs)), dict(enumerate(outputs)))
 
-    def all_to_all_single(  # type: ignore[override]
+    def all_to_all_single(
         self, output: Tensor, whole: Tensor, output_sizes: list[int], input_sizes: list[int], opts: Any = None
     ) -> _Work:
         def cut(tensor: Tensor, sizes: list[int]) -> Sequence[Tensor]:
@@ -173,13 +173,13 @@ class MpiGroup(dist.ProcessGroup):
 
         return self.alltoall(cut(output, output_sizes), cut(whole, input_sizes))
 
-    def send(self, tensors: Any, peer: int, tag: int) -> _Work:  # type: ignore[override]
+    def send(self, tensors: Any, peer: int, tag: int) -> _Work:
         requests = self.collectives.post(_flat(tensors[0]), peer, True, tag)
         self._sending = [each for each in self._sending if not self.collectives.mpi.Request.Testall(each)]
         self._sending.append(requests)
         return _Work(tensors, lambda: self.collectives.wait(requests))
 
-    def recv(self, tensors: Any, peer: int, tag: int) -> _Work:  # type: ignore[override]
+    def recv(self, tensors: Any, peer: int, tag: int) -> _Work:
         flat = _flat(tensors[0])
         requests = self.collectives.post(flat, peer, False, tag)
 
@@ -190,11 +190,11 @@ class MpiGroup(dist.ProcessGroup):
 
         return _Work(tensors, finish, peer)
 
-    def recv_anysource(self, tensors: Any, tag: int) -> _Work:  # type: ignore[override]
+    def recv_anysource(self, tensors: Any, tag: int) -> _Work:
         return self.recv(tensors, self.collectives.next_sender(tag), tag)
 
     # The names that torch 2.9 calls.
-    allreduce_coalesced = allreduce  # type: ignore[assignment]
+    allreduce_coalesced = allreduce
     _allgather_base = all_gather_single  # type: ignore[assignment]
     allgather_into_tensor_coalesced = all_gather_single_coalesced  # type: ignore[assignment]
     _reduce_scatter_base = reduce_scatter_single  # type: ignore[assignment]

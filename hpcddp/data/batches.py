@@ -59,7 +59,8 @@ class Samples:
                 batch = default_collate(items)
             except (RuntimeError, TypeError) as error:
                 raise UsageError(
-                    f"samples {indices.tolist()[:8]} cannot be stacked into a batch ({error}); add a collate(items) method that pads or converts them."
+                    f"samples {indices.tolist()[:8]} cannot be stacked into a batch ({error}); add a collate(items) "
+                    "method that pads or converts them."
                 ) from None
         else:
             before = _generator_states()

@@ -70,7 +70,11 @@ class Job:
         self._token = self.channel.on_root(lambda: secrets.token_hex(16))
         self._register = FailureRegister(self.size, self.record_failure)
         handlers: dict[str, Callable[..., Any]]
-        handlers = {"status": self.progress.status, "fail": self._register.claim, "quit": self._quit}
+        handlers: dict[str, Callable[..., Any]] = {
+            "status": self.progress.status,
+            "fail": self._register.claim,
+            "quit": self._quit,
+        }
         self.control = ControlServer(network.listen(self.address), self._token, handlers)
         self._endpoints: list[Endpoint] = self.channel.allgather(self.control.endpoint)
         self._export()

@@ -54,19 +54,19 @@ def mismatch(launcher: Launcher, detail: str) -> UsageError:
 
 def wait_until(done: Callable[[], bool], crowded: bool) -> None:
     """Poll, briskly at first and then with naps, where a blocking MPI call would hold a CPU however long it waited."""
-    if done():
-        return
+    for _ in range(3):
+        if done():
+            return
+        if crowded:  # only this often: beside a busy process, each yield gives away a whole time slice
+            os.sched_yield()
     began = time.monotonic()
-    patience = 0.002 if crowded else 0.05
     while not done():
         waited = time.monotonic() - began
-        if waited > patience:
+        if crowded or waited > 0.05:
             time.sleep(min(waited / 50, 0.02))
             # A large message moves one fragment for each poll.
-            if any(done() for _ in range(8)):
+            if waited > 0.002 and any(done() for _ in range(8)):
                 return
-        elif crowded:
-            os.sched_yield()
 
 
 class MpiChannel(Channel):

@@ -164,8 +164,14 @@ class Auditor:
         self._typical_norm = max(self._typical_norm, statistics.median_low(norms))
         loud = [rank for rank, norm in enumerate(norms) if norm > _OUT_OF_LINE * self._typical_norm > 0]
         if loud and self.comparable:
-            evidence = f"Rank {loud[0]}'s own gradient has norm {norms[loud[0]]:.3g}; a typical rank's has never been above {self._typical_norm:.3g}."
-            cause = "A gradient far out of line. The evidence is ambiguous: corrupt or unscaled data there, a bad device, or one hard batch."
+            evidence = (
+                f"Rank {loud[0]}'s own gradient has norm {norms[loud[0]]:.3g}; a typical rank's has never been above "
+                f"{self._typical_norm:.3g}."
+            )
+            cause = (
+                "A gradient far out of line. The evidence is ambiguous: corrupt or unscaled data there, a bad "
+                "device, or one hard batch."
+            )
             advice = "Look at that rank's batch. If one host keeps coming up, run `hpcddp doctor`."
             found.append(finding(topology, "reduction", "gradient_outlier", step, loud, [], evidence, (cause, advice)))
         for prints, what in ((slots[1], "bit-identical gradients of their own"), (slots[2], "bit-identical inputs")):

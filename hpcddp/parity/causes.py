@@ -151,7 +151,7 @@ def diagnose(
     for case, own in zip(cases, samples):
         measured: dict[str, tuple[Difference, str]] = {}
         for key, odd, other in own:
-            one, two = (piece and piece.tensor for piece in (next(incoming), next(incoming)))
+            one, two = (None if piece is None else piece.tensor for piece in (next(incoming), next(incoming)))
             if key.startswith("settings/") and one is not None and two is not None:
                 difference = Difference(
                     0, unlike=_settings_gap(*(json.loads(each.numpy().tobytes()) for each in (one, two)))
@@ -253,7 +253,10 @@ def _explain(
     elif len(first.sizes) == len(ranks) > 2:
         who = "between every two ranks"
     else:
-        who = f"between {' and '.join(name_ranks(camp.tolist()) for camp in first.camps[:3])}, with no majority to say which is right"
+        who = (
+            f"between {' and '.join(name_ranks(camp.tolist()) for camp in first.camps[:3])}, with no majority to say "
+            "which is right"
+        )
     when = (
         "before the first update"
         if step == 0

@@ -263,7 +263,10 @@ def verdict(result: dict[str, Any]) -> list[str]:
     lines = []
     for name, entry in result["checks"].items():
         if entry["status"] == "passed":
-            text = f"passed: {counted(entry['tensors'], 'tensor')} ({format_bytes(entry['bytes'])}) {what[name]} at {counted(entry['steps'], 'step')}"
+            text = (
+                f"passed: {counted(entry['tensors'], 'tensor')} ({format_bytes(entry['bytes'])}) {what[name]} at "
+                f"{counted(entry['steps'], 'step')}"
+            )
             lines.append(f"{name:<10}{text}{'; ' + entry['note'] if 'note' in entry else ''}")
         elif entry["status"] == "not_applicable":
             lines.append(f"{name:<10}not applicable: {entry['note']}")

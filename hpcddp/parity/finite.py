@@ -29,7 +29,7 @@ def not_finite(ledger: Ledger) -> tuple[list[str], list[int]]:
     ranks: set[int] = set()
     for table in ledger.tables:
         keys |= dict.fromkeys(table.tensors[column] for column in np.flatnonzero(~table.finite.all(0)))
-        ranks.update(table.ranks[~table.finite.all(1)[table.variant]].tolist())
+        ranks.update(table.ranks[np.logical_not(table.finite.all(1))[table.variant]].tolist())
     return list(keys), sorted(ranks)
 
 
@@ -64,14 +64,20 @@ def trace(topology: Topology, ledger: Ledger, clues: list[Clues], step: int, sin
     backward = [rank for rank, each in enumerate(clues) if each.bad_gradients]
     ranks = forward or backward
     if keys and len(holders) < len(clues) and not ranks:
-        cause = "Only these ranks hold it, so it did not come through the reduction. The evidence is ambiguous: their own statistics or update overflowed, or their memory is bad."
+        cause = (
+            "Only these ranks hold it, so it did not come through the reduction. The evidence is ambiguous: their "
+            "own statistics or update overflowed, or their memory is bad."
+        )
         return report(
             "nan_local", holders, "", cause, "Look at those tensors in the snapshot, and run `hpcddp doctor`."
         )
     if ranks and len(ranks) < len(clues):
         where = "loss" if forward else f"own gradient of {clues[ranks[0]].bad_gradients[0]}"
         listed = samples(ranks, "bad_outputs")
-        seen = f"It began in the {where} on {name_ranks(ranks)}{f' ({listed})' if listed else ''}, and the reduction spread it."
+        seen = (
+            f"It began in the {where} on {name_ranks(ranks)}{f' ({listed})' if listed else ''}, and the reduction "
+            "spread it."
+        )
         cause = (
             f"The {'forward' if forward else 'backward'} pass on those samples left the range of numbers, as log(0), "
             "0/0 or the slope of sqrt at 0 do."

@@ -115,10 +115,16 @@ def _judge(
 
     if wrong := [fit for fit in bad if fit.kind == "wrong"]:
         worst = max(wrong, key=lambda fit: fit.error)
-        evidence = f"The reduced gradient of {worst.name} is off the mean of the ranks' own by {worst.error:.3g} of its largest value, far beyond rounding."
+        evidence = (
+            f"The reduced gradient of {worst.name} is off the mean of the ranks' own by {worst.error:.3g} of its "
+            "largest value, far beyond rounding."
+        )
         named = sorted({fit.rank for fit in wrong if fit.own})
         if named and len(named) < job.size:
-            cause = "The gap is a multiple of those ranks' own gradient: their share was dropped from the reduction, or misweighted."
+            cause = (
+                "The gap is a multiple of those ranks' own gradient: their share was dropped from the reduction, or "
+                "misweighted."
+            )
             return report(
                 "corrupt_contribution",
                 named,
@@ -139,7 +145,10 @@ def _judge(
         ), []
     factors = [fit.factor for fit in bad]
     low, high = min(factors), max(factors)
-    evidence = f"The reduced gradient is {low:.6g}{f' to {high:.6g}' if high > low * 1.001 else ''} times the mean of the ranks' own."
+    evidence = (
+        f"The reduced gradient is {low:.6g}{f' to {high:.6g}' if high > low * 1.001 else ''} times the mean of the "
+        "ranks' own."
+    )
     by_name: dict[str, list[float]] = {}
     for fit in fits:
         by_name.setdefault(fit.name, []).append(fit.factor)
@@ -156,18 +165,20 @@ def _judge(
     accumulated = claim.factor is None and abs(low * claim.passes - 1) < 1e-4  # the mean over accumulated batches
     if uniform and not accumulated and (why := world_size_factor(factors[0], job.size, 1e-5 if high < 1 else 1e-2)):
         return report("world_size_factor", everyone, evidence, *why), []
-    if claim.factor is None and low > 0:
-        if high <= 1 or (uniform and all_tensors):  # clipped, unscaled, or normalised by a count
-            if uniform and all_tensors and high <= 1:
-                return [], []
-            cause = "Gradients were rescaled after the reduction. The evidence is ambiguous: clipping by group and normalising by a count both look like this."
-            return [], report(
-                "gradient_rescaled",
-                everyone,
-                evidence,
-                cause,
-                "If the script does neither, look at its communication hook.",
-            )
+    if claim.factor is None and low > 0 and high <= 1 and uniform and all_tensors:
+        return [], []  # clipped or unscaled
+    if claim.factor is None and low > 0 and (high <= 1 or (uniform and all_tensors)):
+        cause = (
+            "Gradients were rescaled after the reduction. The evidence is ambiguous: clipping by group and "
+            "normalising by a count both look like this."
+        )
+        return [], report(
+            "gradient_rescaled",
+            everyone,
+            evidence,
+            cause,
+            "If the script does neither, look at its communication hook.",
+        )
     cause = "These gradients were scaled by a factor that neither the reduction nor the clipping accounts for."
     return report(
         "gradient_scaled", everyone, evidence, cause, "Look for hooks on these gradients; run `hpcddp doctor`."

@@ -1,6 +1,7 @@
 """The stall watchdog. It relies on no backend's timeout, and on no one rank being alive."""
 
 import threading
+import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -69,7 +70,8 @@ def blame(topology: Topology, statuses: list[Status | None], step: int, seconds:
         "stuck": (
             "These ranks stopped outside any collective."
             + " The others are waiting for them." * (len(ranks) < len(known)),
-            "See what the last call waits for, often a file system or a loader. If it is only slow, raise --stall-timeout.",
+            "See what the last call waits for, often a file system or a loader. If it is only slow, raise "
+            "--stall-timeout.",
         ),
         "mismatched_collectives": (
             "These ranks wait in another collective than the rest, so they took another path through the code.",
@@ -96,7 +98,7 @@ class _Watchdog:
         job, timeout = self._job, self._timeout
         before = self.wardens[: self.wardens.index(job.rank)][:4]
         reported = None
-        while not self.done.wait(min(timeout / 8, 5)):
+        while not self._sleep(min(timeout / 8, 5)):
             if job.progress.idle_seconds < timeout or job.progress.step == reported:
                 continue
             if before and (
@@ -116,6 +118,14 @@ class _Watchdog:
             if self._fatal:
                 self._end(found)
             log.error(f"the job may have stalled; --stall-timeout would end it\n{found}")
+
+    def _sleep(self, seconds: float) -> bool:
+        """Whether the watch is over. Time in which this process was itself suspended is no stall of the others."""
+        began = time.monotonic()
+        done = self.done.wait(seconds)
+        if time.monotonic() - began > seconds + self._timeout / 2:
+            self._job.progress.mark(self._job.progress.phase)
+        return done
 
     def _end(self, found: Finding) -> None:
         record, job = self._record, self._job

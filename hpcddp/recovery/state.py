@@ -40,7 +40,8 @@ def optimizer_scalars(strategy: Strategy) -> dict[str, dict[str, Any]]:
             json.dumps(own)
         except TypeError as error:
             raise UsageError(
-                f"a checkpoint holds only tensors and JSON, and this optimizer's state does not fit ({error}); use --checkpoint-every off."
+                f"a checkpoint holds only tensors and JSON, and this optimizer's state does not fit ({error}); use "
+                "--checkpoint-every off."
             ) from None
 
     strategy.channel.together(check)
@@ -67,7 +68,7 @@ def _set_generators(strategy: Strategy, states: dict[str, Tensor]) -> None:
     torch.set_rng_state(states["torch"])
     python, numpy = json.loads(states["python"].numpy().tobytes())
     random.setstate((python[0], tuple(python[1]), python[2]))
-    np.random.set_state((numpy[0], np.array(numpy[1], np.uint32), *numpy[2:]))
+    np.random.set_state((numpy[0], np.array(numpy[1], np.uint32), numpy[2], numpy[3], numpy[4]))
 
 
 def _own_share(piece: Piece, rank: int, split: bool) -> Piece | None:
@@ -203,5 +204,6 @@ def _check_fit(strategy: Strategy, stored: dict[str, tuple[tuple[int, ...], torc
         )
     if optimizer != strategy.optimizer_class.__name__:
         raise UsageError(
-            f"the checkpoint holds the state of {optimizer}, and this run uses {strategy.optimizer_class.__name__}; use {optimizer}."
+            f"the checkpoint holds the state of {optimizer}, and this run uses {strategy.optimizer_class.__name__}; "
+            f"use {optimizer}."
         )

@@ -112,7 +112,7 @@ def checkpoint_activations(backend: Backend, model: nn.Module) -> None:
     """Replace `forward` on the modules themselves, which leaves every parameter's name as it is."""
     blocks = find_blocks(model, by_size=False)
     if not blocks and is_sequential(model):
-        model.forward = in_segments(backend, list(model))  # type: ignore[method-assign, call-overload]
+        model.forward = in_segments(backend, list(model))  # type: ignore[call-overload]
         return
     for block in blocks or [model]:
-        block.forward = recomputed(backend, block.forward, [block])  # type: ignore[method-assign]
+        block.forward = recomputed(backend, block.forward, [block])

@@ -1,7 +1,7 @@
 """Building a model without exhausting the node, and refusing one that cannot fit its devices."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -32,10 +32,10 @@ def hollow_beyond(budget: int) -> Iterator[None]:
     loaded: list[Tensor] = []
     spent = 0
 
-    def register(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
+    def register(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
         nonlocal spent
         if parameter is None or parameter.is_meta or id(parameter) in seen or nn.parameter.is_lazy(parameter):
-            return None
+            return
         spent += parameter.nbytes
         replaced = module._parameters.get(name)
         if spent <= budget:
@@ -46,7 +46,6 @@ def hollow_beyond(budget: int) -> Iterator[None]:
         else:
             hollowed.add(id(parameter))
             make_hollow(parameter)
-        return None
 
     handle = register_module_parameter_registration_hook(register)
     try:
@@ -120,7 +119,7 @@ def _named_tensors(model: nn.Module) -> list[tuple[str, Tensor]]:
     return [*model.named_parameters(), *model.named_buffers()]
 
 
-def _check_same(own: list[tuple[object, ...]], expected: list[tuple[object, ...]]) -> None:
+def _check_same(own: Sequence[object], expected: Sequence[object]) -> None:
     if own != expected:
         mine, theirs = next((pair for pair in zip(own, expected) if pair[0] != pair[1]), (len(own), len(expected)))
         raise UsageError(

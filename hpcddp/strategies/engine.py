@@ -35,9 +35,12 @@ class Engine:
     def forward_backward(self, inputs: Any, target: Any) -> None:
         """Add a batch's gradient, in as many microbatches as were asked for. Calls accumulate until `step`."""
         rows = batch_rows(inputs, target)
-        count = min(rows, self._strategy.plan.split.microbatches)
+        split = self._strategy.plan.split
+        count = min(rows, split.microbatches)
         if rows == 0:
             raise UsageError("this batch is empty; give every data rank at least one sample at every step.")
+        if split.strategy == "fsdp" and split.microbatches > 1:  # each forward pass needs every rank
+            count = min(self._strategy.channel.allgather(count))
         if count == 1:
             return self.forward_backward_parts([(inputs, target)])
         if odd := [each for each in tensors_in((inputs, target)) if each.dim() and each.shape[0] != rows]:
@@ -49,7 +52,7 @@ class Engine:
         self.forward_backward_parts([take_rows((inputs, target), rows, slice(each.start, each.stop)) for each in spans])
 
     def forward_backward_parts(self, microbatches: Sequence[tuple[Any, Any]]) -> None:
-        """`forward_backward` for a batch that is already cut into `(inputs, target)` pairs."""
+        """`forward_backward` for a batch cut into `(inputs, target)` pairs: under fsdp, as many on each rank."""
         self._strategy.accumulate(microbatches)
 
     def step(self) -> None:

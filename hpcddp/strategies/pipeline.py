@@ -50,7 +50,7 @@ class Pipeline(Strategy):
         if self.plan.activation_checkpointing:
             blocks = find_blocks(self._layers, by_size=False)
             for block in blocks:
-                block.forward = recomputed(self.backend, block.forward, [block])  # type: ignore[method-assign]
+                block.forward = recomputed(self.backend, block.forward, [block])
             run = run if blocks else in_segments(self.backend, list(self._layers))
         self.run_model = self.compiled(run)
         self.optimizer = self.build_optimizer()
@@ -135,9 +135,9 @@ class Pipeline(Strategy):
         """Learn what crosses this stage's borders for inputs of this shape. All stages see the same inputs."""
         key = repr(Parcel.of(inputs).slots)
         if key not in self._parcels:
-            with torch.no_grad(), preserved(self._layers.buffers()), self.backend.seeded(0):
-                with self.backend.autocast(self.plan.precision):
-                    self._parcels[key] = self._relay(self.to_device(inputs))[1:]
+            autocast = self.backend.autocast(self.plan.precision)
+            with torch.no_grad(), preserved(self._layers.buffers()), self.backend.seeded(0), autocast:
+                self._parcels[key] = self._relay(self.to_device(inputs))[1:]
         return key
 
     def run(self, batches: Sequence[Batch], first: int) -> None:

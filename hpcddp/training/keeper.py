@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from hpcddp.errors import EXIT_PARITY, ParityError, UsageError, name_ranks, name_some
 from hpcddp.launch.logs import log
 from hpcddp.options import Options, parse_period
+from hpcddp.parity.causes import tensor_names
 from hpcddp.parity.checker import Checker
-from hpcddp.parity.digests import digests_of
+from hpcddp.parity.difference import measure
 from hpcddp.record import Record
 from hpcddp.recovery import stops
 from hpcddp.recovery.checkpoints import newest_good
@@ -52,7 +54,7 @@ class Keeper:
         self._saved_at = time.monotonic()
         self._failure: ParityError | None = None  # the one that is being replayed
         self._failed_step = 0
-        self._failed_state = b""
+        self._failed_state: dict[str, Tensor] = {}
 
     def agree(self, step: int) -> tuple[bool, bool]:
         """Whether to save and whether to stop after this step. Deciding first lets every check cover that step."""
@@ -93,8 +95,10 @@ class Keeper:
     def replaying(self) -> bool:
         return self._failure is not None
 
-    def _state(self) -> bytes:
-        return b"".join(digests_of([piece.tensor for piece in self._strategy.pieces() if not piece.local]))
+    def _suspect_tensors(self, error: ParityError) -> dict[str, Tensor]:
+        names = {name for each in error.findings for name in each.tensors[:4]}
+        pieces = [each for each in self._strategy.pieces() if names.intersection(tensor_names([each.key]))]
+        return {each.key: each.host().clone() for each in pieces if not each.local}
 
     def roll_back(self, error: ParityError) -> None:
         """Go back to the last checkpoint, or raise if that is not wanted or the fault has come back."""
@@ -104,7 +108,10 @@ class Keeper:
             raise error
         if self.replaying:
             for each in error.findings:
-                each.evidence += f" It came back when the steps were replayed and each was checked, so step {step} is the first bad one."
+                each.evidence += (
+                    f" It came back when the steps were replayed and each was checked, so step {step} "
+                    "is the first bad one."
+                )
             record.accuse(error.findings, EXIT_PARITY)
             if hosts := record.result["suspect_hosts"]:
                 error.findings[0].advice += f" With Slurm: --exclude={','.join(hosts)}"
@@ -115,7 +122,7 @@ class Keeper:
             raise error
         error.snapshot = self._job.channel.on_root(lambda: self._keep_snapshot(error, step))
         log.warning(f"{error}\nrolling back to step {checkpoint.manifest['step']}, to replay with every step checked")
-        self._failure, self._failed_step, self._failed_state = error, step, self._state()
+        self._failure, self._failed_step, self._failed_state = error, step, self._suspect_tensors(error)
         checkpoint.load(self._strategy, keep_lr=True)
         record.acquit()
         record.result["last_verified_step"] = self._checker.agreed_at = self._strategy.steps
@@ -138,18 +145,19 @@ class Keeper:
         """A step has passed its checks. If it is the one that failed before, that fault was transient."""
         if self._failure is None or self._strategy.steps < self._failed_step:
             return
-        changed = {
-            rank
-            for rank, differs in enumerate(self._job.channel.allgather(self._state() != self._failed_state))
-            if differs
-        }
+        now = self._suspect_tensors(self._failure)
+        gaps = self._job.channel.allgather(
+            max((measure(was, now.get(key)).largest for key, was in self._failed_state.items()), default=0.0)
+        )
         for each in self._failure.findings:
-            # The replay shows who was right, which settles a tie.
-            if (guilty := sorted(changed.intersection(each.ranks))) and guilty != each.ranks:
+            # The replay settles a tie. Gradients carry some of the error to every rank, but far less of it.
+            least = min(gaps[rank] for rank in each.ranks)
+            if guilty := [rank for rank in each.ranks if gaps[rank] > 10 * least]:
                 each.ranks, each.hosts = guilty, self._job.topology.hosts_of(guilty)
                 each.evidence += f" The replay showed that {name_ranks(guilty)} had been wrong."
             self._record.result["transient"].append(asdict(each))
             log.warning(
-                f"the fault at step {each.step} on {name_ranks(each.ranks)} ({name_some(each.hosts)}) did not return; it is recorded as transient."
+                f"the fault at step {each.step} on {name_ranks(each.ranks)} ({name_some(each.hosts)}) did not "
+                "return; it is recorded as transient."
             )
         self._failure = None

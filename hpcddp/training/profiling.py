@@ -58,5 +58,6 @@ class Profiler:
                 (self._folder / f"rank-{rank}.{suffix}").write_text(text)
         if first:
             log.info(
-                f"top operators on rank {rank}, steps {self._first}-{self._last}; traces are in {self._folder}\n{files['txt']}"
+                f"top operators on rank {rank}, steps {self._first}-{self._last}; traces are in "
+                f"{self._folder}\n{files['txt']}"
             )

@@ -50,14 +50,14 @@ class Recipe:
     def build_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
         options = self.options
         if build := self.method("optimizer"):
-            return build(model, options.lr)  # type: ignore[no-any-return]
+            return build(model, options.lr)
         kind = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[
             options.optimizer or "sgd"
         ]
         settings = {"lr": DEFAULT_LR} | {
             name: value for name in ("lr", "momentum", "weight_decay") if (value := getattr(options, name)) is not None
         }
-        return kind([each for each in model.parameters() if each.requires_grad], **settings)  # type: ignore[no-any-return]
+        return kind([each for each in model.parameters() if each.requires_grad], **settings)
 
     def lr_factor(self, step: int) -> float:
         return self.options.lr_factor(step, self.last_step)
@@ -139,7 +139,8 @@ def make_recipe(
             )
         if options.eval_every and held_out is None:
             raise UsageError(
-                f"--eval-every needs held-out data, and {type(workload).__name__} has no eval_dataset(); add one, or drop the option."
+                f"--eval-every needs held-out data, and {type(workload).__name__} has no eval_dataset(); add one, or "
+                "drop the option."
             )
         _check_batch(batch, split.data_size, microbatches, choice.name == "xla")
 
@@ -149,7 +150,8 @@ def make_recipe(
         last = math.ceil(options.epochs * samples.size / batch)
         if extra := last * batch - math.ceil(options.epochs * samples.size):
             log.info(
-                f"--epochs {options.epochs:g} is {counted(last, 'step')}; the last is filled with {counted(extra, 'sample')} of the next epoch"
+                f"--epochs {options.epochs:g} is {counted(last, 'step')}; the last is filled with "
+                f"{counted(extra, 'sample')} of the next epoch"
             )
     return Recipe(options, workload, split, samples, held_out, batch, microbatches, last)
 

@@ -175,21 +175,20 @@ class Referee:
             )
         gradients = [gap for gap in gaps if gap.name != "loss"]
         factors = [gap.factor for gap in gradients if gap.factor is not None]
-        if (
-            factors
-            and len(factors) == len(gradients)
-            and 2 * len(factors) > tensors
-            and max(factors) < 1.01 * min(factors)
-        ):
-            if why := world_size_factor(statistics.median(factors), self._recipe.split.data_size, 0.01):
-                return "world_size_factor", *why
+        uniform = len(gradients) == len(factors) > tensors / 2 and max(factors) < 1.01 * min(factors)
+        if uniform and (why := world_size_factor(statistics.median(factors), self._recipe.split.data_size, 0.01)):
+            return "world_size_factor", *why
         if self._recipe.options.clip_norm is not None and len(gradients) == len(gaps) and 2 * len(gradients) > tensors:
-            cause = "The loss is right and most gradients are not, with clipping on: they were probably clipped by another norm than the global one."
+            cause = (
+                "The loss is right and most gradients are not, with clipping on: they were probably clipped by "
+                "another norm than the global one."
+            )
             return "wrong_clipping", cause, "Run again without --clip-norm; if that passes, the clipping is at fault."
         where = "backward" if len(gradients) == len(gaps) else "forward"
         cause = (
             f"The {where} pass computes something else than plain PyTorch does on the CPU. The evidence is ambiguous: "
-            "a device kernel, the compiler, a hook, code that depends on the rank, or layers() that are not the model's forward."
+            "a device kernel, the compiler, a hook, code that depends on the rank, or layers() that are not the "
+            "model's forward."
         )
         return (
             "wrong_gradient",

@@ -101,7 +101,8 @@ def check_position(checkpoint: Checkpoint, samples: int, last_step: int) -> None
     step, before = checkpoint.manifest["step"], checkpoint.manifest["extra"]["train"]["samples"]
     if samples != before:
         raise UsageError(
-            f"the data set had {before:,} samples and now has {samples:,}, which would change the sample stream; restore it, or start a new run."
+            f"the data set had {before:,} samples and now has {samples:,}, which would change the sample stream; "
+            "restore it, or start a new run."
         )
     if step > last_step:
         raise UsageError(

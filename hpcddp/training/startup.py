@@ -75,7 +75,9 @@ def train(
             together(precompile.check_compiler)
         checkpoints = not extracting and can_checkpoint(record, options)
         start = None if extracting else resuming.find_start(record, options)
-        batch = start and together(lambda: resuming.saved_batch_size(start, options, workload, split.data_size))
+        batch = None
+        if start is not None:
+            batch = together(lambda: resuming.saved_batch_size(start, options, workload, split.data_size))
         if prepare := method(workload, "prepare"):
             job.progress.mark("prepare()")
             together(lambda: prepare() if world.local_rank == 0 else None)

@@ -214,16 +214,19 @@ class Trainer:
         backend, count = strategy.backend, sum(map(math.prod, strategy.names.shapes.values()))
         transport = f" over {'MPI' if backend.transport == 'mpi4py' else backend.transport}" if world.size > 1 else ""
         log.info(
-            f"hpcddp: {counted(world.size, 'rank')} on {counted(len(job.topology.nodes), 'node')}, {backend.name} backend{transport} ({backend.choice.reason})"
+            f"hpcddp: {counted(world.size, 'rank')} on {counted(len(job.topology.nodes), 'node')}, {backend.name} "
+            f"backend{transport} ({backend.choice.reason})"
         )
         log.info(
-            f"{self.options.workload}: {count:,} parameters, {self.options.strategy}, global batch {recipe.global_batch_size}, {counted(recipe.last_step, 'step')}, in {self.record.shown_path}"
+            f"{self.options.workload}: {count:,} parameters, {self.options.strategy}, global batch "
+            f"{recipe.global_batch_size}, {counted(recipe.last_step, 'step')}, in {self.record.shown_path}"
         )
         if start is not None:
             log.info(f"resumed from {start.path}")
         if self.options.workers > job.topology.cpu_share:
             log.warning(
-                f"{counted(self.options.workers, 'loader worker')} per rank share {job.topology.cpu_share:g} CPUs with it; "
+                f"{counted(self.options.workers, 'loader worker')} per rank share {job.topology.cpu_share:g} CPUs "
+                "with it; "
                 "use mpirun --bind-to none, or srun --cpus-per-task with --cpu-bind=none, or fewer --workers."
             )
 

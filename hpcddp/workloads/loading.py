@@ -46,7 +46,8 @@ def check_workload(cls: type) -> None:
         raise UsageError(f"{cls.__name__} is not a dataclass; put @dataclass above it, and its fields become options.")
     if missing := [name for name in ("model", "dataset", "loss") if not callable(getattr(cls, name, None))]:
         raise UsageError(
-            f"{cls.__name__} has no method {' or '.join(missing)}; a workload needs model(), dataset() and loss(output, target)."
+            f"{cls.__name__} has no method {' or '.join(missing)}; a workload needs model(), dataset() and "
+            "loss(output, target)."
         )
 
 
@@ -73,7 +74,8 @@ def _import_file(path: Path) -> ModuleType:
     found = None if "." in path.stem else importlib.util.find_spec(path.stem)
     if found is None or found.origin is None or not os.path.exists(found.origin) or not path.samefile(found.origin):
         raise UsageError(
-            f"{path} cannot be imported as {path.stem!r}, which is another module's name or holds a dot; rename the file."
+            f"{path} cannot be imported as {path.stem!r}, which is another module's name or holds a "
+            "dot; rename the file."
         )
     return importlib.import_module(path.stem)
 
@@ -110,7 +112,8 @@ def instantiate(cls: type, flags: Sequence[str], assignments: Sequence[str]) -> 
         name = name.replace("-", "_")
         if not equals or name not in types:
             raise UsageError(
-                f"--set {assignment} must be name=value for a field of {cls.__name__}: {', '.join(types) or 'it has none'}."
+                f"--set {assignment} must be name=value for a field of {cls.__name__}: "
+                f"{', '.join(types) or 'it has none'}."
             )
         try:
             values[name] = converter(types[name])(text)

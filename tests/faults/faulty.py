@@ -69,12 +69,20 @@ def optimizer_reset_on_one_rank():
 def average_swapped_in_on_rank_0():
     model = DDP(Net())
     averaged = copy.deepcopy(model.module.state_dict())
-    train(model, sgd(model.parameters()), before_step=lambda step: step == 4 and rank() == 0 and model.module.load_state_dict(averaged))
+    train(
+        model,
+        sgd(model.parameters()),
+        before_step=lambda step: step == 4 and rank() == 0 and model.module.load_state_dict(averaged),
+    )
 
 
 def clipping_on_rank_0():
     model = DDP(Net())
-    train(model, sgd(model.parameters()), before_step=lambda step: rank() == 0 and nn.utils.clip_grad_norm_(model.parameters(), 0.1))
+    train(
+        model,
+        sgd(model.parameters()),
+        before_step=lambda step: rank() == 0 and nn.utils.clip_grad_norm_(model.parameters(), 0.1),
+    )
 
 
 def zero_clips_own_shard():
@@ -98,7 +106,11 @@ def fsdp_clips_own_shard():
 
 def clipping_before_reduction():
     model = Net()
-    train(model, sgd(model.parameters()), before_step=lambda step: (nn.utils.clip_grad_norm_(model.parameters(), 0.1), average(model)))
+    train(
+        model,
+        sgd(model.parameters()),
+        before_step=lambda step: (nn.utils.clip_grad_norm_(model.parameters(), 0.1), average(model)),
+    )
 
 
 def sum_for_mean():
@@ -108,7 +120,11 @@ def sum_for_mean():
 
 def averaged_twice():
     model = DDP(Net())
-    train(model, sgd(model.parameters()), before_step=lambda step: [each.grad.div_(dist.get_world_size()) for each in model.parameters()])
+    train(
+        model,
+        sgd(model.parameters()),
+        before_step=lambda step: [each.grad.div_(dist.get_world_size()) for each in model.parameters()],
+    )
 
 
 def optimizer_of_another_model():
@@ -161,7 +177,9 @@ def unscaled_shard_of_data():
 def flipped(pick, on, at=3):
     model = DDP(Net())
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
-    train(model, optimizer, before_step=lambda step: step == at and rank() == on and flip(pick(model.module, optimizer)))
+    train(
+        model, optimizer, before_step=lambda step: step == at and rank() == on and flip(pick(model.module, optimizer))
+    )
 
 
 def bit_flip_in_a_weight():
@@ -199,7 +217,9 @@ def other_kernels_on_one_host():
     model = DDP(Net())
     optimizer = sgd(model.parameters())
     if rank() >= 2:  # an update that is rounded to bf16
-        optimizer.register_step_post_hook(lambda *_: [each.data.copy_(each.bfloat16()) for each in model.parameters()] and None)
+        optimizer.register_step_post_hook(
+            lambda *_: [each.data.copy_(each.bfloat16()) for each in model.parameters()] and None
+        )
     train(model, optimizer)
 
 
@@ -223,18 +243,26 @@ def zero_grad_forgotten():
 
 def bit_flip_in_an_activation():
     model = DDP(Net())
-    model.module.body.register_forward_hook(lambda module, inputs, output: flip(output, bit=20) if rank() == 1 else None)
+    model.module.body.register_forward_hook(
+        lambda module, inputs, output: flip(output, bit=20) if rank() == 1 else None
+    )
     train(model, sgd(model.parameters()))
 
 
 def unequal_batches():
     model = DDP(Net())
-    train(model, sgd(model.parameters()), ((step, x[: 2 + 3 * rank()], y[: 2 + 3 * rank()]) for step, x, y in batches()))
+    train(
+        model, sgd(model.parameters()), ((step, x[: 2 + 3 * rank()], y[: 2 + 3 * rank()]) for step, x, y in batches())
+    )
 
 
 def bit_flip_in_an_only_shard():
     model = sharded(Net())
-    train(model, sgd(model.parameters()), before_step=lambda step: step == 3 and rank() == 1 and flip(model.body.weight.to_local()))
+    train(
+        model,
+        sgd(model.parameters()),
+        before_step=lambda step: step == 3 and rank() == 1 and flip(model.body.weight.to_local()),
+    )
 
 
 if __name__ == "__main__":

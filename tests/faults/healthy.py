@@ -102,7 +102,10 @@ def gan():
     for_generator, for_critic = (torch.optim.Adam(each.parameters(), lr=0.001) for each in (generator, critic))
     for step, noise, real in batches(STEPS):
         for_critic.zero_grad()
-        F.softplus(torch.tensor([-1.0, 1.0]).repeat_interleave(8)[:, None] * critic(torch.cat([real, generator(noise).detach()]))).mean().backward()
+        F.softplus(
+            torch.tensor([-1.0, 1.0]).repeat_interleave(8)[:, None]
+            * critic(torch.cat([real, generator(noise).detach()]))
+        ).mean().backward()
         for_critic.step()
         for_generator.zero_grad()
         if step % 2 == 0:
@@ -119,7 +122,12 @@ def sparse_embeddings():
 def averaged_copy_on_rank_0():
     model = DDP(Net())
     averaged = AveragedModel(model.module) if rank() == 0 else None
-    train(model, sgd(model.parameters()), batches(STEPS), lambda step: averaged and averaged.update_parameters(model.module))
+    train(
+        model,
+        sgd(model.parameters()),
+        batches(STEPS),
+        lambda step: averaged and averaged.update_parameters(model.module),
+    )
     if averaged:
         model.module.load_state_dict(averaged.module.state_dict())
 
@@ -131,7 +139,9 @@ def zero_redundancy():
 
 def fsdp_with_global_clipping():
     model = sharded(Net())
-    train(model, sgd(model.parameters()), batches(STEPS), lambda step: nn.utils.clip_grad_norm_(model.parameters(), 0.5))
+    train(
+        model, sgd(model.parameters()), batches(STEPS), lambda step: nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+    )
 
 
 class Experts(nn.Module):

@@ -16,7 +16,11 @@ from tests.faults import collection, faulty, healthy
 from tests.launching import result_of
 
 RUN = "run --parity-every 1 --audit --transport mpi"
-HEALTHY = [name for name, each in vars(healthy).items() if inspect.isfunction(each) and each.__module__ == healthy.__name__ and name != "fit"]
+HEALTHY = [
+    name
+    for name, each in vars(healthy).items()
+    if inspect.isfunction(each) and each.__module__ == healthy.__name__ and name != "fit"
+]
 
 
 def by_name(fault):
@@ -33,12 +37,23 @@ def hashing(out, culprits, size):
         blamed |= {int(rank) for rank, own in zip(table.ranks, weights) if (own != weights[0]).any()}
     if not blamed:
         return collection.MISSED
-    return collection.NO_CAUSE if len(culprits) == size else collection.RIGHT if blamed == set(culprits) else collection.WRONG
+    return (
+        collection.NO_CAUSE
+        if len(culprits) == size
+        else collection.RIGHT
+        if blamed == set(culprits)
+        else collection.WRONG
+    )
 
 
 def assert_reported(command, fault, findings):
     (found,) = findings
-    assert (found["check"], found["code"], found["step"], found["ranks"]) == (fault.check, fault.code, fault.step, fault.ranks), found
+    assert (found["check"], found["code"], found["step"], found["ranks"]) == (
+        fault.check,
+        fault.code,
+        fault.step,
+        fault.ranks,
+    ), found
     assert found["tensors"] if fault.tensors is None else sorted(found["tensors"]) == sorted(fault.tensors)
     assert found["hosts"] == command.job.topology.hosts_of(fault.ranks) and found["cause"] and found["advice"]
     assert command.output.count(f"{fault.check} check, step {fault.step}") == 1 and "Traceback" not in command.output
@@ -112,7 +127,12 @@ def plant(name, monkeypatch):
         monkeypatch.setattr(Strategy, "add_loss", lambda self, *args: add(self, *args) * 3)
     if name == "local_norm":
         reduce = Backend.all_reduce
-        monkeypatch.setattr("hpcddp.backends.cpu.CpuBackend.all_reduce", lambda self, tensors, op="sum": (tensors[0].dtype == torch.float64 and len(tensors[0]) == 1) or reduce(self, tensors, op))
+        monkeypatch.setattr(
+            "hpcddp.backends.cpu.CpuBackend.all_reduce",
+            lambda self, tensors, op="sum": (
+                (tensors[0].dtype == torch.float64 and len(tensors[0]) == 1) or reduce(self, tensors, op)
+            ),
+        )
     return {
         "mean_of_means": "--workload tests.workloads:Padded --mean",
         "local_norm": f"{odd} --strategy fsdp --clip-norm 0.05",
@@ -129,7 +149,10 @@ def test_fault_that_every_rank_shares(command, fault, monkeypatch):
 
 @pytest.mark.parametrize("strategy", ["ddp", "zero1", "fsdp", "pipeline"])
 def test_reference_with_dropout_and_batch_statistics(command, strategy):
-    flags = f"--workload tests.workloads:Noisy --strategy {strategy} --global-batch-size 20 --steps 6 --optimizer adamw --checkpoint-every off"
+    flags = (
+        f"--workload tests.workloads:Noisy --strategy {strategy} --global-batch-size 20 --steps 6 --optimizer adamw "
+        "--checkpoint-every off"
+    )
     result = command(f"{flags} --reference 6")
     assert result["checks"]["reference"]["steps"] == 6
     assert ("probe step" if strategy == "pipeline" else "rank by rank") in result["checks"]["reference"]["note"]
@@ -147,9 +170,13 @@ def test_a_reference_that_would_take_hours_is_refused_first(command):
 @pytest.mark.parametrize("where, code", [("input", "nan_input"), ("model", "nan_origin")])
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_a_nan_is_traced_to_its_sample_between_checks(command, where, code, strategy):
-    flags = f"--workload tests.workloads:Poisoned --where {where} --strategy {strategy} --parity-every 1000 --batch-size 4"
+    flags = (
+        f"--workload tests.workloads:Poisoned --where {where} --strategy {strategy} --parity-every 1000 --batch-size 4"
+    )
     (found,) = command(flags, status=3)["findings"]
-    assert (found["code"], len(found["ranks"])) == (code, 1) and f"rank {found['ranks'][0]}: sample 17)" in found["evidence"]
+    assert (found["code"], len(found["ranks"])) == (code, 1) and f"rank {found['ranks'][0]}: sample 17)" in found[
+        "evidence"
+    ]
     assert found["step"] > 1 and not (command.out / "checkpoints").exists() and not (command.out / "model.h5").exists()
     command(f"{flags} --steps {found['step'] + 1} --skip-steps {found['step']}", out="past")
     assert result_of(command.out)["skipped_steps"] == [[found["step"]] * 2]

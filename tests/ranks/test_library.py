@@ -26,11 +26,13 @@ def world():
 
 def make_engine(world, strategy, **settings):
     torch.manual_seed(world.rank)  # rank 0's weights must win
-    return hpcddp.parallelize(world, workloads.Odd().model(), strategy=strategy, loss=F.mse_loss, optimizer=oracle.sgd(), **settings)
+    return hpcddp.parallelize(
+        world, workloads.Odd().model(), strategy=strategy, loss=F.mse_loss, optimizer=oracle.sgd(), **settings
+    )
 
 
 def test_init_exports_what_torchrun_would(world, job):
-    names = "RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE MASTER_ADDR".split()
+    names = ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR"]
     assert [os.environ[name] for name in names] == [str(job.rank), "3", str(job.rank), "3", "127.0.0.1"]
     assert (world.rank, world.size, world.device) == (dist.get_rank(), dist.get_world_size(), torch.device("cpu"))
 
@@ -56,7 +58,9 @@ def test_one_loop_drives_every_strategy(world, folder, strategy):
     assert oracle.largest_gap(hpcddp.load_weights(folder / "run"), plain) < 1e-6
     assert result_of(folder / "run")["last_verified_step"] == 3
     held_out = [(inputs[90:], target[90:])] if engine.data_rank == engine.data_size - 1 else []
-    assert engine.evaluate(held_out) == pytest.approx({"loss": F.mse_loss(plain(inputs[90:]), target[90:]).item(), "samples": 11}, rel=1e-5)
+    assert engine.evaluate(held_out) == pytest.approx(
+        {"loss": F.mse_loss(plain(inputs[90:]), target[90:]).item(), "samples": 11}, rel=1e-5
+    )
 
 
 def test_save_and_resume_bring_back_the_users_random_stream(world, folder):
@@ -86,7 +90,9 @@ def test_save_and_resume_bring_back_the_users_random_stream(world, folder):
 def test_watch_knows_each_tensors_peers(world, folder, kind, culprits):
     net = Net()
     model = sharded(net, (2, 2)) if kind == "hsdp" else DDP(net)
-    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam) if kind == "zero" else sgd(model.parameters())
+    optimizer = (
+        ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam) if kind == "zero" else sgd(model.parameters())
+    )
     watch = hpcddp.watch(world, model, optimizer, out=folder / "run", audit=True)
     train(model, optimizer)
     assert watch.result["checks"]["replicas"]["steps"] == watch.result["checks"]["reduction"]["steps"] == 6
@@ -94,7 +100,9 @@ def test_watch_knows_each_tensors_peers(world, folder, kind, culprits):
         flip(net.head.weight.to_local() if kind == "hsdp" else net.head.weight, bit=20)
     with pytest.raises(hpcddp.ParityError) as caught:
         hpcddp.check_parity(world, model, optimizer)
-    assert [(each.ranks, each.tensors, each.code) for each in caught.value.findings] == [(culprits, ["head.weight"], "bit_flip")]
+    assert [(each.ranks, each.tensors, each.code) for each in caught.value.findings] == [
+        (culprits, ["head.weight"], "bit_flip")
+    ]
     if kind != "zero":  # whose owner overwrites the flip
         with pytest.raises(hpcddp.ParityError, match="step 7") as caught:
             train(model, optimizer)
@@ -140,7 +148,9 @@ def test_a_healthy_check_is_one_small_message(world, job, monkeypatch):
                 wait = job.channel._wait
                 patch.setattr(job.channel, "_wait", lambda request, wait=wait: (messages.append("sent"), wait(request)))
                 total = job.channel.sum
-                patch.setattr(job.channel, "sum", lambda array, total=total: (messages.append(array.nbytes), total(array))[1])
+                patch.setattr(
+                    job.channel, "sum", lambda array, total=total: (messages.append(array.nbytes), total(array))[1]
+                )
                 train(model, optimizer, batches(1))
     assert messages == [104, "sent", 104, "sent"]
 

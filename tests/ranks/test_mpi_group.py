@@ -26,7 +26,12 @@ def everyones(count, dtype=torch.float32):
 @pytest.mark.parametrize("count", [0, 5, 2_500_003])
 def test_reductions(count):
     rank, size = dist.get_rank(), dist.get_world_size()
-    for dtype, op, wanted in [(torch.float32, "SUM", torch.sum), (torch.bfloat16, "SUM", torch.sum), (torch.int64, "MAX", torch.amax), (torch.float64, "AVG", torch.mean)]:
+    for dtype, op, wanted in [
+        (torch.float32, "SUM", torch.sum),
+        (torch.bfloat16, "SUM", torch.sum),
+        (torch.int64, "MAX", torch.amax),
+        (torch.float64, "AVG", torch.mean),
+    ]:
         own, whole = values(rank, count, dtype), wanted(everyones(count, dtype), 0)
         part = torch.empty(count // size, dtype=dtype)
         dist.reduce_scatter(part, list(own[: len(part) * size].view(size, len(part))), getattr(dist.ReduceOp, op))
@@ -62,7 +67,10 @@ def test_moving_data():
 
 def test_sends_and_subgroups():
     rank, incoming = dist.get_rank(), torch.empty(100_000)
-    operations = [dist.P2POp(dist.isend, values(rank, 100_000), (rank + 1) % 3), dist.P2POp(dist.irecv, incoming, (rank - 1) % 3)]
+    operations = [
+        dist.P2POp(dist.isend, values(rank, 100_000), (rank + 1) % 3),
+        dist.P2POp(dist.irecv, incoming, (rank - 1) % 3),
+    ]
     for work in dist.batch_isend_irecv(operations):
         work.wait()
     assert torch.equal(incoming, values((rank - 1) % 3, 100_000))

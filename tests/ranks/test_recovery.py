@@ -18,7 +18,10 @@ from tests import oracle, workloads
 from tests.faults.common import flip
 from tests.launching import metrics_of
 
-NOISY = "--workload tests.workloads:Noisy --global-batch-size 20 --optimizer adamw --lr 0.01 --log-interval 1 --parity-every 1 --eval-every 4"
+NOISY = (
+    "--workload tests.workloads:Noisy --global-batch-size 20 --optimizer adamw --lr 0.01 --log-interval 1 "
+    "--parity-every 1 --eval-every 4"
+)
 ODD = "--workload tests.workloads:Odd --global-batch-size 13 --lr 0.01 --momentum 0.9 --log-interval 1 --parity-every 1"
 
 
@@ -44,18 +47,28 @@ def at_step(monkeypatch, step, action, times=1):
     monkeypatch.setattr(Strategy, "update", updated)
 
 
-@pytest.mark.parametrize("strategy, number", [("ddp", signal.SIGUSR1), ("zero1", signal.SIGTERM), ("fsdp", signal.SIGUSR1), ("pipeline", signal.SIGTERM)])
+@pytest.mark.parametrize(
+    "strategy, number",
+    [("ddp", signal.SIGUSR1), ("zero1", signal.SIGTERM), ("fsdp", signal.SIGUSR1), ("pipeline", signal.SIGTERM)],
+)
 def test_a_signal_to_one_rank_stops_all_and_the_resume_is_exact(command, job, monkeypatch, strategy, number):
     flags = f"{NOISY} --strategy {strategy} --steps 12 --warmup-steps 3 --schedule linear"
     command(flags, out="clean")
     clean = command.out
     at_step(monkeypatch, 5, lambda _: job.rank == 1 and os.kill(os.getpid(), number))
     result = command(flags, status=75)
-    assert (result["status"], result["steps"], result["checkpoint"], result["last_verified_step"]) == ("stopped", 6, 6, 6)
+    assert (result["status"], result["steps"], result["checkpoint"], result["last_verified_step"]) == (
+        "stopped",
+        6,
+        6,
+        6,
+    )
     result = command(f"{flags} --resume")
     assert (result["status"], result["attempt"], result["steps"]) == ("ok", 2, 12)
     assert_identical(clean, command.out)
-    losses = [[(line["step"], line["loss"], line.get("eval")) for line in metrics_of(out)] for out in (clean, command.out)]
+    losses = [
+        [(line["step"], line["loss"], line.get("eval")) for line in metrics_of(out)] for out in (clean, command.out)
+    ]
     assert losses[0] == losses[1] and len(losses[0]) == 12
 
 
@@ -73,14 +86,20 @@ def test_another_strategy_resumes_within_rounding(command, job, first, second):
     flags = "--workload tests.workloads:Odd --double --global-batch-size 13 --optimizer adamw --lr 0.01"
     command(f"{flags} --strategy {first} --steps 4")
     command(f"{flags} --strategy {second} --steps 9 --resume")
-    model, _ = oracle.train(workloads.Odd(double=True), 9, 13, lambda model: torch.optim.AdamW(model.parameters(), lr=0.01))
+    model, _ = oracle.train(
+        workloads.Odd(double=True), 9, 13, lambda model: torch.optim.AdamW(model.parameters(), lr=0.01)
+    )
     assert oracle.largest_gap(hpcddp.load_weights(command.out), model) < 1e-10
 
 
 def test_large_replicated_tensors_are_written_in_parts(command):
     flags = "--input-dim 30001 --num-samples 32 --momentum 0.9 --lr 1e-5 --checkpoint-every 2 --eval-every 0 --cleanup"
     command(f"{flags} --steps 3", out="clean")
-    chunks = storage.Reader(command.out / "checkpoints/step-00000002").metadata.state_dict_metadata["weights/0.weight"].chunks
+    chunks = (
+        storage.Reader(command.out / "checkpoints/step-00000002")
+        .metadata.state_dict_metadata["weights/0.weight"]
+        .chunks
+    )
     assert len(chunks) == 3 and not (command.out / "parity").exists()
     clean = command.out
     command(f"{flags} --steps 3 --resume-from {clean}/checkpoints/step-00000002")
@@ -97,14 +116,25 @@ def flip_a_bit(path):
     path.write_bytes(data)
 
 
-@pytest.mark.parametrize("damage, name", [(truncate, "__1_0.distcp"), (flip_a_bit, "__2_0.distcp"), (flip_a_bit, ".metadata"), (flip_a_bit, "manifest.json"), (os.remove, "__0_0.distcp")])
+@pytest.mark.parametrize(
+    "damage, name",
+    [
+        (truncate, "__1_0.distcp"),
+        (flip_a_bit, "__2_0.distcp"),
+        (flip_a_bit, ".metadata"),
+        (flip_a_bit, "manifest.json"),
+        (os.remove, "__0_0.distcp"),
+    ],
+)
 def test_a_damaged_checkpoint_is_skipped(command, job, damage, name):
     command(f"{ODD} --steps 6 --checkpoint-every 2")
     before = hpcddp.load_weights(command.out)
     job.channel.barrier()
     job.channel.on_root(lambda: damage(command.out / "checkpoints/step-00000006" / name))
     result = command(f"{ODD} --steps 6 --resume")
-    assert command.output.count("skipping the damaged checkpoint") == 1 and result["resumed_from"].endswith("step-00000004")
+    assert command.output.count("skipping the damaged checkpoint") == 1 and result["resumed_from"].endswith(
+        "step-00000004"
+    )
     assert all(torch.equal(each, before[key]) for key, each in hpcddp.load_weights(command.out).items())
     assert [line["step"] for line in metrics_of(command.out)] == [1, 2, 3, 4, 5, 6]
 
@@ -161,7 +191,8 @@ def test_the_way_past_a_bad_batch_is_recorded(command):
 def test_keep_spares_the_best_checkpoint(command, monkeypatch):
     at_step(monkeypatch, 5, lambda strategy: strategy.parameters["5.bias"].data.add_(50))
     command(f"{ODD} --steps 8 --checkpoint-every 2 --eval-every 2 --keep 1")
-    assert checkpoints(command.out) == [4, 8]
+    best = min((line["eval"]["loss"], line["step"]) for line in metrics_of(command.out) if "eval" in line)[1]
+    assert best < 5 and checkpoints(command.out) == [best, 8]
     weights = hpcddp.load_weights(command.out / "checkpoints/step-00000008")
     assert all(torch.equal(each, weights[name]) for name, each in hpcddp.load_weights(command.out / "model.h5").items())
 
@@ -199,7 +230,11 @@ def test_a_fault_between_checks_never_reaches_a_checkpoint(command, job, monkeyp
 
 def test_a_nan_gets_no_checkpoint_even_with_checks_off(command):
     result = command("--workload tests.workloads:Poisoned --no-compare-params --steps 10")
-    assert result["checks"]["finite"]["status"] == "off" and result["checkpoint"] is None and "not finite" in command.output
+    assert (
+        result["checks"]["finite"]["status"] == "off"
+        and result["checkpoint"] is None
+        and "not finite" in command.output
+    )
 
 
 @pytest.mark.ranks(2, 3)
@@ -212,15 +247,21 @@ def test_rollback_ends_with_the_clean_weights(command, job, monkeypatch, every):
     result = command(flags)
     assert_identical(clean, command.out)
     (found,) = result["transient"]
-    assert (found["step"], found["ranks"], result["findings"]) == (8, [1], []), "on two ranks, the replay settles the tie"
+    assert (found["step"], found["ranks"], result["findings"]) == (8, [1], []), (
+        "on two ranks, the replay settles the tie"
+    )
     assert result["checks"]["replicas"]["status"] == "passed" and len(list((command.out / "parity").iterdir())) == 2
     assert [line["step"] for line in metrics_of(command.out)] == list(range(1, 11))
 
 
 def test_a_fault_that_returns_stops_at_its_first_step(command, job, monkeypatch):
     at_step(monkeypatch, 6, lambda strategy: job.rank == 2 and flip(strategy.parameters["1.0.weight"], bit=12), times=2)
-    (found,) = command(f"{ODD} --steps 10 --checkpoint-every 4 --parity-every 4 --on-mismatch rollback", status=3)["findings"]
-    assert (found["step"], found["ranks"], found["hosts"]) == (6, [2], [job.host]) and "first bad one" in found["evidence"]
+    (found,) = command(f"{ODD} --steps 10 --checkpoint-every 4 --parity-every 4 --on-mismatch rollback", status=3)[
+        "findings"
+    ]
+    assert (found["step"], found["ranks"], found["hosts"]) == (6, [2], [job.host]) and "first bad one" in found[
+        "evidence"
+    ]
 
 
 @pytest.mark.ranks(1)
@@ -233,7 +274,10 @@ def test_metadata_cannot_run_code(command):
     folder = command.out / "checkpoints/step-00000001"
     (folder / ".metadata").write_bytes(pickle.dumps(Payload()))
     content = manifest.read_manifest(folder)
-    content["files"][".metadata"] = {"bytes": (folder / ".metadata").stat().st_size, "xxh3_128": manifest.file_digest(folder / ".metadata")}
+    content["files"][".metadata"] = {
+        "bytes": (folder / ".metadata").stat().st_size,
+        "xxh3_128": manifest.file_digest(folder / ".metadata"),
+    }
     manifest.write_manifest(folder, content)
     with pytest.raises(UsageError, match="could run code"):
         hpcddp.load_weights(folder)

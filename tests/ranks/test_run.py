@@ -35,7 +35,10 @@ def test_a_script_cannot_swallow_a_parity_failure(command, script):
 
 
 def test_the_last_step_is_checked_whatever_the_interval(command, script):
-    text = DDP + "train(model, sgd(model.parameters()), before_step=lambda step: step == 5 and rank() == 1 and flip(model.module.head.weight, bit=20))\n"
+    text = DDP + (
+        "train(model, sgd(model.parameters()), before_step=lambda step: step == 5 and rank() == 1 and "
+        "flip(model.module.head.weight, bit=20))\n"
+    )
     (found,) = command("run --parity-every 100", script(text + END), status=3)["findings"]
     assert (found["step"], found["ranks"]) == (6, [1])
 

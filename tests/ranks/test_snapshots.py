@@ -20,11 +20,20 @@ def test_a_healthy_snapshot_costs_one_copy(command, job, strategy):
     path = command.out / "parity/step-00000003.h5"
     assert REPLICA < path.stat().st_size < 1.05 * REPLICA
     with h5py.File(path) as file:
-        assert [file.attrs[name] for name in ("format_version", "step", "world_size", "strategy", "backend")] == [1, 3, 3, strategy, "cpu"]
+        assert [file.attrs[name] for name in ("format_version", "step", "world_size", "strategy", "backend")] == [
+            1,
+            3,
+            3,
+            strategy,
+            "cpu",
+        ]
         assert sorted(file["weights"]) == sorted(file["grads"]) == ["0.bias", "0.weight", "2.bias", "2.weight"]
         held = [file[f"ranks/{rank}/weights/2.weight"] for rank in ([2] if strategy == "pipeline" else range(3))]
         if strategy == "fsdp":
-            assert np.array_equal(np.concatenate(held), file["weights/2.weight"]) and list(held[2].attrs["offset"]) == [4, 0]
+            assert np.array_equal(np.concatenate(held), file["weights/2.weight"]) and list(held[2].attrs["offset"]) == [
+                4,
+                0,
+            ]
         else:
             assert all(each == file["weights/2.weight"] for each in held)
 
@@ -34,7 +43,11 @@ def test_one_flipped_bit_on_rank_0_is_outvoted_and_kept(command, job, monkeypatc
     result = command(f"{WIDE} --audit --cleanup", status=3)
     (found,) = result["findings"]
     assert (found["ranks"], found["hosts"], found["tensors"], found["step"]) == ([0], [job.host], ["0.weight"], 2)
-    assert "element 77 of 128,000" in found["evidence"] and "1 bit apart" in found["evidence"] and result["last_verified_step"] == 1
+    assert (
+        "element 77 of 128,000" in found["evidence"]
+        and "1 bit apart" in found["evidence"]
+        and result["last_verified_step"] == 1
+    )
     with h5py.File(command.out / "parity/step-00000002.h5") as file:
         assert file["ranks/1/weights/0.weight"] == file["weights/0.weight"]
         assert np.flatnonzero(file["ranks/0/weights/0.weight"][()] != file["weights/0.weight"][()]).tolist() == [77]

@@ -51,7 +51,9 @@ def text(folder, job):
 @pytest.mark.parametrize("workload, transport", [(Mlp, "auto"), (Mlp, "gloo"), (Toy, "auto")])
 def test_built_in_workloads(command, workload, transport):
     name = workload.__name__.lower()
-    result = command(f"--workload {name} --transport {transport} --global-batch-size 13 --steps 20 --momentum 0.9 {QUICK}")
+    result = command(
+        f"--workload {name} --transport {transport} --global-batch-size 13 --steps 20 --momentum 0.9 {QUICK}"
+    )
     assert_matches(command, 1e-6, workload(), 20, 13, oracle.sgd(0.001))
     assert result["checks"]["replicas"]["status"] == ("passed" if command.job.size > 1 else "not_applicable")
     assert (result["status"], result["steps"], result["last_verified_step"]) == ("ok", 20, 20)
@@ -60,15 +62,22 @@ def test_built_in_workloads(command, workload, transport):
 @pytest.mark.ranks(1, 2, 3, 4)
 @every_strategy
 def test_momentum_sgd_with_clipping_and_evaluation(command, strategy):
-    result = command(f"--workload tests.workloads:Odd --strategy {strategy} --global-batch-size 13 --steps 20 {SGD} --clip-norm 0.15 --audit {QUICK}")
+    result = command(
+        f"--workload tests.workloads:Odd --strategy {strategy} --global-batch-size 13 --steps 20 {SGD} --clip-norm "
+        f"0.15 --audit {QUICK}"
+    )
     model, last = assert_matches(command, 1e-5, workloads.Odd(), 20, 13, oracle.sgd(), clip=(0.15,))
     replicated = command.job.size > 1 and strategy in ("ddp", "zero1")
     assert result["checks"]["replicas"]["status"] == ("passed" if replicated else "not_applicable")
-    assert result["checks"]["reduction"]["status"] == ("passed" if command.job.size > 1 and strategy != "pipeline" else "not_applicable")
+    assert result["checks"]["reduction"]["status"] == (
+        "passed" if command.job.size > 1 and strategy != "pipeline" else "not_applicable"
+    )
     if model is not None:
         inputs, target = workloads.Odd().eval_dataset().tensors
         gap = model(inputs) - target
-        assert last["eval"] == pytest.approx({"loss": gap.square().mean().item(), "error": gap.abs().mean().item(), "samples": 23}, rel=1e-5)
+        assert last["eval"] == pytest.approx(
+            {"loss": gap.square().mean().item(), "error": gap.abs().mean().item(), "samples": 23}, rel=1e-5
+        )
         with h5py.File(command.out / "parity/step-00000020.h5") as file:
             for name, parameter in model.named_parameters():
                 torch.testing.assert_close(torch.from_numpy(file["grads"][name][()]), parameter.grad, atol=1e-5, rtol=0)
@@ -79,20 +88,32 @@ def test_momentum_sgd_with_clipping_and_evaluation(command, strategy):
 def test_adamw_in_float64(command, strategy):
     order = {2: "1", 3: "inf", 4: "2"}[command.job.size]
     command(
-        f"--workload tests.workloads:Odd --double --strategy {strategy} --global-batch-size 13 --steps 20 --optimizer adamw --lr 0.01",
-        *f"--clip-norm 0.05 --clip-norm-type {order} --warmup-steps 5 --schedule cosine --microbatches 3 --activation-checkpointing {QUICK}".split(),
+        f"--workload tests.workloads:Odd --double --strategy {strategy} --global-batch-size 13 --steps 20 "
+        "--optimizer adamw --lr 0.01",
+        *(
+            f"--clip-norm 0.05 --clip-norm-type {order} --warmup-steps 5 --schedule cosine --microbatches 3 "
+            f"--activation-checkpointing {QUICK}"
+        ).split(),
     )
 
     def cosine(step):
         return step / 5 if step <= 5 else (1 + math.cos(math.pi * (step - 6) / 15)) / 2
 
-    assert_matches(command, 1e-9, workloads.Odd(double=True), 20, 13, adamw, clip=(0.05, float(order)), lr_factor=cosine)
+    assert_matches(
+        command, 1e-9, workloads.Odd(double=True), 20, 13, adamw, clip=(0.05, float(order)), lr_factor=cosine
+    )
 
 
 @pytest.mark.ranks(4)
-@pytest.mark.parametrize("split", ["pipeline --stages 2", "pipeline --balance 4,2 --pipeline-schedule gpipe --microbatches 3", "fsdp --shard-size 2"])
+@pytest.mark.parametrize(
+    "split",
+    ["pipeline --stages 2", "pipeline --balance 4,2 --pipeline-schedule gpipe --microbatches 3", "fsdp --shard-size 2"],
+)
 def test_replicas_of_a_split_model_are_compared(command, split):
-    result = command(f"--workload tests.workloads:Odd --strategy {split} --global-batch-size 13 --steps 20 {SGD} --clip-norm 0.15 --audit --reference 2 {QUICK}")
+    result = command(
+        f"--workload tests.workloads:Odd --strategy {split} --global-batch-size 13 --steps 20 {SGD} --clip-norm 0.15 "
+        f"--audit --reference 2 {QUICK}"
+    )
     assert_matches(command, 1e-5, workloads.Odd(), 20, 13, oracle.sgd(), clip=(0.15,))
     assert {check["status"] for check in result["checks"].values()} == {"passed"}
     assert command.job.rank or main(["compare", str(command.out)]) == 0
@@ -102,7 +123,10 @@ def test_replicas_of_a_split_model_are_compared(command, split):
 @every_strategy
 def test_gpt_with_tied_weights(command, text, strategy):
     stages = "--stages 2" * (strategy == "pipeline" and command.job.size == 4)
-    common = f"--data {text} --context 8 --width 8 --heads 2 --strategy {strategy} {stages} --global-batch-size 7 --steps 20 --eval-every 0 --clip-norm 0.1 {QUICK}"
+    common = (
+        f"--data {text} --context 8 --width 8 --heads 2 --strategy {strategy} {stages} --global-batch-size 7 --steps "
+        f"20 --eval-every 0 --clip-norm 0.1 {QUICK}"
+    )
     if command.job.size == 2:
         result = command(f"--workload tests.workloads:DoubleGpt --optimizer adamw --lr 0.01 {common}")
         assert_matches(command, 1e-9, workloads.DoubleGpt(text, 8, 8, heads=2), 20, 7, adamw, clip=(0.1,))
@@ -118,17 +142,27 @@ def test_gpt_with_tied_weights(command, text, strategy):
 def test_discriminator_with_batch_statistics(command, strategy):
     size = command.job.size
     flags = "--activation-checkpointing" * (size == 3)
-    command(f"--workload tests.workloads:DoubleDiscriminator --image-size 16 --width 3 --strategy {strategy} --global-batch-size 13 --steps 20 --eval-every 0 {flags} {QUICK}")
+    command(
+        f"--workload tests.workloads:DoubleDiscriminator --image-size 16 --width 3 --strategy {strategy} "
+        f"--global-batch-size 13 --steps 20 --eval-every 0 {flags} {QUICK}"
+    )
     workload, pieces = workloads.DoubleDiscriminator(16, 3), [len(share(13, size, part)) for part in range(size)]
     assert isinstance(workload, Discriminator)
-    model, _ = assert_matches(command, 1e-9, workload, 20, 13, lambda model: workload.optimizer(model, None), pieces=pieces)
+    model, _ = assert_matches(
+        command, 1e-9, workload, 20, 13, lambda model: workload.optimizer(model, None), pieces=pieces
+    )
     if model is not None:  # recomputing a layer, or measuring a stage, must not count as another batch
-        assert hpcddp.load_weights(command.out)["3.num_batches_tracked"] == (20 * size if strategy == "pipeline" else 20)
+        assert hpcddp.load_weights(command.out)["3.num_batches_tracked"] == (
+            20 * size if strategy == "pipeline" else 20
+        )
 
 
 @every_strategy
 def test_sum_and_count_with_padding(command, strategy):
-    command(f"--workload tests.workloads:Padded --strategy {strategy} --global-batch-size 11 --microbatches 3 --steps 8 {SGD} --audit --reference 1 {QUICK}")
+    command(
+        f"--workload tests.workloads:Padded --strategy {strategy} --global-batch-size 11 --microbatches 3 --steps 8 "
+        f"{SGD} --audit --reference 1 {QUICK}"
+    )
     model, last = assert_matches(command, 1e-6, workloads.Padded(), 8, 11, oracle.sgd())
     if model is not None:
         inputs, target = workloads.Padded().collate(workloads.Padded().dataset())
@@ -141,21 +175,28 @@ def test_frozen_and_unused_parameters(command, strategy):
     # Before torch 2.13, FSDP needs all ranks to use the same parameters.
     routed = strategy != "fsdp" or torch.__version__ >= "2.13"
     command(
-        f"--workload tests.workloads:Unused --frozen --set routed={routed} --strategy {strategy} --global-batch-size 6 --steps 12 {SGD} --weight-decay 0.1 --audit {QUICK}"
+        f"--workload tests.workloads:Unused --frozen --set routed={routed} --strategy {strategy} --global-batch-size "
+        f"6 --steps 12 {SGD} --weight-decay 0.1 --audit {QUICK}"
     )
     assert_matches(command, 1e-6, workloads.Unused(frozen=True, routed=routed), 12, 6, oracle.sgd(weight_decay=0.1))
 
 
 @every_strategy
 def test_the_workloads_own_optimizer(command, strategy):
-    command(f"--workload tests.workloads:Grouped --strategy {strategy} --global-batch-size 13 --steps 8 --lr 0.02 --reference 2 {QUICK}")
+    command(
+        f"--workload tests.workloads:Grouped --strategy {strategy} --global-batch-size 13 --steps 8 --lr 0.02 "
+        f"--reference 2 {QUICK}"
+    )
     assert_matches(command, 1e-6, workloads.Grouped(), 8, 13, lambda model: workloads.Grouped().optimizer(model, 0.02))
 
 
 @pytest.mark.ranks(2)
 @every_strategy
 def test_bf16_is_autocast_over_fp32_weights(command, strategy):
-    result = command(f"--workload tests.workloads:Odd --strategy {strategy} --global-batch-size 13 --steps 10 {SGD} --precision bf16 --audit --reference 3 {QUICK}")
+    result = command(
+        f"--workload tests.workloads:Odd --strategy {strategy} --global-batch-size 13 --steps 10 {SGD} --precision "
+        f"bf16 --audit --reference 3 {QUICK}"
+    )
     assert result["checks"]["reference"]["status"] == "passed"
     if command.job.rank == 0:
         weights = hpcddp.load_weights(command.out)
@@ -174,7 +215,10 @@ def test_compile(command, strategy, monkeypatch):
 
     torch.compiler.reset()
     monkeypatch.setattr(torch, "compile", lambda function: compile_(function, backend=backend))
-    command(f"--workload tests.workloads:Odd --strategy {strategy} --global-batch-size 8 --steps 4 {SGD} --compile --audit --eval-every 0 {QUICK}")
+    command(
+        f"--workload tests.workloads:Odd --strategy {strategy} --global-batch-size 8 --steps 4 {SGD} --compile "
+        f"--audit --eval-every 0 {QUICK}"
+    )
     assert graphs
     assert_matches(command, 1e-6, workloads.Odd(), 4, 8, oracle.sgd())
 

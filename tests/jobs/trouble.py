@@ -1,0 +1,47 @@
+"""Workloads that fail, hang or dawdle on one rank."""
+
+import os
+import signal
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from tests.workloads import Odd
+
+
+def wait_for_a_file_that_never_comes():
+    time.sleep(600)
+
+
+@dataclass
+class Trouble(Odd):
+    how: str = "raise"
+    rank: int = 1
+    calls = 0
+
+    def loss(self, output, target):
+        self.calls += 1
+        if self.calls == 3 and int(os.environ["RANK"]) == self.rank:
+            Path("began").write_text(str(time.time()))
+            if self.how == "raise":
+                raise ValueError("the planted error")
+            if self.how == "exit":
+                sys.exit(0)
+            if self.how == "freeze":
+                os.kill(os.getpid(), signal.SIGSTOP)
+            wait_for_a_file_that_never_comes()
+        return super().loss(output, target)
+
+
+@dataclass
+class SlowToPrepare(Odd):
+    def prepare(self):
+        with open("prepared", "a") as file:
+            file.write("once")
+        time.sleep(5)
+
+    def dataset(self):
+        assert Path("prepared").read_text() == "once"
+        time.sleep(4 * (os.environ["RANK"] == "1"))
+        return super().dataset()
