@@ -69,7 +69,6 @@ class Job:
         self.channel.crowded = self.channel.any(self.topology.cpu_share < 1)
         self._token = self.channel.on_root(lambda: secrets.token_hex(16))
         self._register = FailureRegister(self.size, self.record_failure)
-        handlers: dict[str, Callable[..., Any]]
         handlers: dict[str, Callable[..., Any]] = {
             "status": self.progress.status,
             "fail": self._register.claim,

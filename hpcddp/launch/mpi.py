@@ -23,7 +23,7 @@ def load_library() -> Any:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise UsageError(
-            f"mpi4py cannot load an MPI library ({str(error).splitlines()[0]}). Load your site's MPI (module load "
+            f"mpi4py cannot load an MPI library ({str(error).splitlines()[-1]}). Load your site's MPI (module load "
             "openmpi), or `pip install mpich` and launch with the mpiexec that comes with it."
         ) from None
     return MPI

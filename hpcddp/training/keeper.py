@@ -146,13 +146,13 @@ class Keeper:
         if self._failure is None or self._strategy.steps < self._failed_step:
             return
         now = self._suspect_tensors(self._failure)
-        gaps = self._job.channel.allgather(
-            max((measure(was, now.get(key)).largest for key, was in self._failed_state.items()), default=0.0)
-        )
+        own = {key: measure(was, now.get(key)).largest for key, was in self._failed_state.items()}
+        gaps = self._job.channel.allgather(own)
         for each in self._failure.findings:
             # The replay settles a tie. Gradients carry some of the error to every rank, but far less of it.
-            least = min(gaps[rank] for rank in each.ranks)
-            if guilty := [rank for rank in each.ranks if gaps[rank] > 10 * least]:
+            keys = set.intersection(*(set(gaps[rank]) for rank in each.ranks))
+            least = {key: min(gaps[rank][key] for rank in each.ranks) for key in keys}
+            if guilty := [rank for rank in each.ranks if any(gaps[rank][key] > 10 * least[key] for key in keys)]:
                 each.ranks, each.hosts = guilty, self._job.topology.hosts_of(guilty)
                 each.evidence += f" The replay showed that {name_ranks(guilty)} had been wrong."
             self._record.result["transient"].append(asdict(each))

@@ -17,7 +17,7 @@ def launcher(mpi, ranks):
 
 
 def library(mpi):
-    return environment(MPI4PY_LIBMPI=min((ROOT / f".venv-{mpi}/lib").glob("libmpi.so*")))
+    return environment(MPI4PY_LIBMPI=min((ROOT / f".venv-{mpi}/lib").glob("libmpi.so.*")))
 
 
 @pytest.mark.parametrize("mpi", NAMES)

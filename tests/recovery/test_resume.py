@@ -3,8 +3,8 @@
 import hpcddp
 from hpcddp.cli import main
 from tests import oracle, workloads
-from tests.recovery.kills import campaign
 from tests.launching import HPCDDP, mpirun, run
+from tests.recovery.kills import campaign
 
 ODD = [*HPCDDP, *"--backend cpu --workload tests.workloads:Odd --batch-size 3 --lr 0.01 --momentum 0.9".split()]
 
