@@ -44,6 +44,9 @@ class Channel:
     def barrier(self) -> None:
         pass
 
+    def close(self) -> None:
+        pass
+
     def abort(self, status: int) -> NoReturn:
         os._exit(status)
 

@@ -31,6 +31,10 @@ class GlooChannel(Channel):
     def barrier(self) -> None:
         self.sum(np.zeros(1, np.int64))
 
+    def close(self) -> None:
+        """Join gloo's threads. One that lets go of a tensor while Python is shutting down can abort the process."""
+        del self._group
+
     def _gather(self, raw: np.ndarray, everywhere: bool) -> np.ndarray:
         rows = torch.empty((self.size if everywhere or self.rank == 0 else 0, raw.size), dtype=torch.uint8)
         if everywhere:

@@ -275,6 +275,7 @@ class Job:
             sys.stdout.flush()
             self.progress.mark("finished")
             self.channel.barrier()
+            self.channel.close()
 
 
 def _mpi_is_usable(launcher: Launcher) -> bool:
