@@ -24,5 +24,5 @@ def under_ray(tmp_path_factory):
     driver = [sys.executable, "-m", "tests.integrations.ray_driver", json.dumps(OPTIONS)]
     # The last is what a Ray that was itself started by srun hands down to its workers.
     done = run_isolated(driver, folder, 400, RAY_USAGE_STATS_ENABLED=0, RAY_DEDUP_LOGS=0, SLURM_STEP_NUM_TASKS=3)
-    assert done.status == 0, done
+    assert done.status == 0, done.output
     return folder, json.loads((folder / "results.json").read_text()), done.output

@@ -32,7 +32,7 @@ def trained(tmp_path_factory):
     )
     workload = ["--workload", f"{ROOT}/examples/distilgpt2.py:FineTune"]
     done = run([*mpirun(2), sys.executable, "-c", EACH_STRATEGY, *workload, *options.split()], folder, timeout=500)
-    assert done.status == 0, done
+    assert done.status == 0, done.output
     yield folder
     for weights in folder.glob("*/model.h5"):  # 330 MB each
         weights.unlink()

@@ -14,7 +14,7 @@ from tests.launching import ROOT, environment, mpirun, result_of, run
 
 def succeed(command, cwd, env=None):
     done = run(command, cwd, env)
-    assert done.status == 0, done
+    assert done.status == 0, done.output
     return done.output
 
 

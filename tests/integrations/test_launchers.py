@@ -28,7 +28,7 @@ def launch(launcher, folder, *options):
 def reference(tmp_path_factory, train_options):
     folder = tmp_path_factory.mktemp("mpirun")
     done = launch("mpirun", folder, *train_options, "--tensorboard")
-    assert done.status == 0, done
+    assert done.status == 0, done.output
     return folder / "out"
 
 
@@ -38,7 +38,7 @@ def test_the_snapshot_is_mpiruns_bit_for_bit(launcher, reference, train_options,
         out = request.getfixturevalue("under_ray")[0] / "healthy"
     else:
         done, out = launch(launcher, tmp_path, *train_options), tmp_path / "out"
-        assert done.status == 0, done
+        assert done.status == 0, done.output
     snapshots = [str(folder / "parity" / "step-00000008.h5") for folder in (reference, out)]
 
     assert result_of(out)["world_size"] == 2
@@ -51,8 +51,8 @@ def test_a_flipped_bit_is_reported(launcher, train_options, tmp_path, request):
         out = request.getfixturevalue("under_ray")[0] / "faulty"
     else:
         done, out = launch(launcher, tmp_path, *train_options, *FAULT), tmp_path / "out"
-        assert done.status == (3 if launcher == "mpirun" else 1), done
-        assert done.output.count("parity FAILED") == 1, done
+        assert done.status == (3 if launcher == "mpirun" else 1), done.output
+        assert done.output.count("parity FAILED") == 1, done.output
 
     (finding,) = result_of(out)["findings"]
     assert (finding["code"], finding["step"], finding["tensors"]) == ("bit_flip", 5, ["0.weight"])

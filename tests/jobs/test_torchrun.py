@@ -32,7 +32,7 @@ def torchrun(tmp_path):
 def test_an_elastic_restart_resumes_to_the_clean_weights(torchrun, tmp_path):
     done = torchrun(ELASTIC, "--fault", "kill", "--checkpoint-every", 2, "--log-interval", 1)
 
-    assert done.status == 0, done
+    assert done.status == 0, done.output
     result = result_of(tmp_path / "out")
     assert (result["status"], result["attempt"], result["checks"]["replicas"]["status"]) == ("ok", 2, "passed")
     assert result["resumed_from"] and "2 ranks on 1 node, cpu backend over gloo" in done.output
@@ -47,7 +47,7 @@ def test_a_crash_on_one_rank_prints_once_under_static_rendezvous(torchrun, tmp_p
     done = torchrun(f"--master-addr 127.0.0.1 --master-port {port}", "--fault", "crash")
 
     assert done.status != 0
-    assert done.output.count("planted crash") == done.output.count("hpcddp: rank") == 1, done
+    assert done.output.count("planted crash") == done.output.count("hpcddp: rank") == 1, done.output
     assert f"hpcddp: rank 1 on {socket.gethostname()} failed" in done.output
     result = result_of(tmp_path / "out")
     assert (result["status"], result["exit_status"], result["error"]["rank"]) == ("error", 1, 1)

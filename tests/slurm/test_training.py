@@ -157,7 +157,7 @@ def test_a_cut_link_ends_the_attempt_and_names_the_node(cluster, tmp_path):
 
 
 def test_torchrun_on_two_nodes_restarts_to_the_clean_runs_weights(cluster, plain, tmp_path):
-    """Only the node whose rank was killed counts the restart."""
+    """The other node need not count the restart, since its own rank did not fail first."""
     script = tmp_path / "job.sh"
     script.write_text(
         "#!/bin/bash\nsrun torchrun --nnodes 2 --max-restarts 1 --rdzv-backend c10d --rdzv-endpoint node1:29400 "
