@@ -10,7 +10,7 @@ from hpcddp.cli import main
 from tests.integrations.isolation import run_isolated
 from tests.launching import HPCDDP, metrics_of, mpirun, result_of, run
 
-TORCHRUN = [sys.executable, *"-m torch.distributed.run --standalone --nproc-per-node 2 -m hpcddp".split()]  # noqa: SIM905
+TORCHRUN = [sys.executable, *"-m torch.distributed.run --standalone --nproc-per-node 2 -m hpcddp".split()]
 TORCHX = "torchx run --scheduler local_cwd --scheduler_args log_dir=logs hpcddp.job --image unused --claim="
 FAULT = ["--fault", "flip"]
 
