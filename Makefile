@@ -8,6 +8,7 @@ XLA := .venv-xla
 
 # The mpich wheel's mpiexec, where set-up had to install it, comes first. Open MPI needs leave to run as root, as in a
 # container, and to start more ranks than there are cores.
+USER_PATH := $(PATH)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 export OMPI_ALLOW_RUN_AS_ROOT := 1
 export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM := 1
@@ -69,6 +70,11 @@ $(XLA)/.ready: setup.cfg
 
 test-xla: $(XLA)/.ready
 	PJRT_DEVICE=CPU LD_LIBRARY_PATH=$(CURDIR)/$(XLA)/lib $(XLA)/bin/python -m pytest tests/xla $(ARGS)
+	LD_LIBRARY_PATH=$(CURDIR)/$(XLA)/lib $(XLA)/bin/python -m pytest tests/jobs/test_ranks.py -k 3
+
+# In the environment that has the accelerator's packages, not in $(VENV). docs/trainium.md has the variables.
+test-hardware:
+	PATH="$(USER_PATH)" $(PYTHON) -m pytest tests/hardware $(ARGS)
 
 bench: $(VENV)/.ready-bench
 	$(BIN)/python -m benchmarks $(ARGS)

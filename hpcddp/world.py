@@ -89,6 +89,8 @@ def choose_backend(job: Job, options: Options) -> Choice:
             "one. Ask for nodes of one kind, or give --backend."
         ).on_every_rank()
     job.channel.together(lambda: _check_transport(job, choice, options.transport))
+    if choice.name == "cpu":
+        environment.export_cpu()
     if choice.name == "cuda" and options.interface:
         os.environ["NCCL_SOCKET_IFNAME"] = f"={options.interface}"  # without the sign, NCCL takes it for a prefix
     if choice.on_neuron and not job.devices_opened:

@@ -1,5 +1,7 @@
 """Ranks on CPUs, joined by MPI or gloo."""
 
+import ctypes
+import platform
 from collections.abc import Sequence
 
 import torch
@@ -7,6 +9,8 @@ from torch import Tensor
 
 from hpcddp.backends import mpi_group
 from hpcddp.backends.base import Backend
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class CpuBackend(Backend):
@@ -18,6 +22,14 @@ class CpuBackend(Backend):
         if over_mpi:
             mpi_group.register(self.job.channel.crowded)
         self._join(mpi_group.NAME if over_mpi and transport != "gloo" else "gloo")
+
+    def spare_memory(self) -> None:
+        # glibc keeps freed blocks of up to 32 MiB in its heap, where gathered weights leave holes that triple a
+        # sharded model's memory. Blocks above a fixed threshold go back to the system at once.
+        if platform.libc_ver()[0] == "glibc":
+            libc = ctypes.CDLL(None)
+            libc.mallopt(_M_MMAP_THRESHOLD, 4 << 20)
+            libc.mallopt(_M_TRIM_THRESHOLD, 32 << 20)
 
     def all_reduce(self, tensors: Sequence[Tensor], op: str = "sum") -> None:
         if op == "sum" and len(tensors) == 1 and tensors[0].dtype == torch.float64 and tensors[0].numel() < 16:

@@ -39,6 +39,13 @@ def export_fabric(hardware: Hardware) -> None:
             _default({"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "^openib,ofi,uct"})
 
 
+def export_cpu() -> None:
+    """Have torch ask for huge pages. It reads this at its first allocation; page faults otherwise slow a large
+    step a good deal."""
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():
+        _default({"THP_MEM_ALLOC_ENABLE": "1"})
+
+
 def extracting_graphs() -> bool:
     """Whether graphs return zeros, so that every value is garbage."""
     return os.environ.get("NEURON_EXTRACT_GRAPHS_ONLY", "0") not in ("", "0")

@@ -8,8 +8,10 @@ import torch
 import xxhash
 from torch import Tensor
 
-from hpcddp.tensors import as_array, to_host
+from hpcddp.tensors import as_array, share, to_host
 
+_WHOLE_BYTES = 1 << 17  # peers take turns at smaller tensors, and share each larger one
+_BLOCK_BYTES = 1 << 21
 _ROW = 1 << 12
 _ROWS_AT_ONCE = 1 << 9  # 8 MiB of input, whose products stay in a GPU's L2 cache
 
@@ -78,11 +80,57 @@ def is_finite(tensor: Tensor, allow_infinity: bool = False) -> bool:
     return math.isfinite(tensor.sum().item()) or not (tensor.isnan() if allow_infinity else ~tensor.isfinite()).any()
 
 
-def surely_finite(tensors: list[Tensor]) -> bool:
-    """A quick pass that waits for a device once. False means that `is_finite` must have a closer look."""
-    sums = [_scannable(each).sum() for each in tensors if each.is_floating_point() or each.is_complex()]
-    on_gpu = [each.double() for each in sums if each.is_cuda]
-    total = sum(each.item() for each in sums if not each.is_cuda)
-    return math.isfinite(
-        total + (torch.stack([each.to(on_gpu[0].device) for each in on_gpu]).sum().item() if on_gpu else 0)
-    )
+class Sweep:
+    """One pass over the tensors that a rank shares with its peers, for their joint digest and for NaN.
+
+    Peers that agree hold the same bits, so each looks for NaN in its own share only, while that is still in cache.
+    """
+
+    def __init__(self, place: int, peers: int) -> None:
+        self._place, self._peers = place, peers
+        self._keys: list[str] = []
+        self._digests: list[bytes] = []
+        self._sums: list[Tensor] = []
+        self._on_gpu: list[Tensor] = []
+
+    def add(self, key: str, tensor: Tensor, shared: bool) -> int:
+        """Returns the tensor's size in bytes."""
+        if shared:
+            self._keys.append(key)
+        if tensor.is_cuda:
+            self._on_gpu += [tensor] * shared
+            if tensor.is_floating_point() or tensor.is_complex():
+                self._sums.append(_scannable(tensor).sum())
+            return tensor.numel() * tensor.element_size()
+        try:
+            array = tensor.detach().numpy()
+        except (TypeError, RuntimeError):  # another device, layout or type
+            array = None
+        if array is None or not array.flags.c_contiguous:
+            tensor = to_host(tensor)
+            array = as_array(tensor)
+        floating = tensor.is_floating_point() or tensor.is_complex()
+        if array.nbytes <= _WHOLE_BYTES:
+            if shared:
+                self._digests.append(xxhash.xxh3_128_digest(array))  # type: ignore[arg-type]
+            # By pairs, so that one peer does not get all the weights and another all the biases.
+            if floating and (not shared or len(self._keys) // 2 % self._peers == self._place):
+                self._sums.append(_scannable(tensor).sum())
+            return array.nbytes
+        flat, values, step = array.reshape(-1), tensor.detach().view(-1), _BLOCK_BYTES // array.itemsize
+        for at in range(0, len(flat), step):
+            block = flat[at : at + step]
+            own = share(len(block), self._peers, self._place) if shared else range(len(block))
+            if shared:
+                self._digests.append(xxhash.xxh3_128_digest(block))  # type: ignore[arg-type]
+            if floating:
+                self._sums.append(_scannable(values[at + own.start : at + own.stop]).sum())
+        return array.nbytes
+
+    def finish(self) -> tuple[int, bool]:
+        """The digest, and whether all is surely finite; if not, `is_finite` must have a closer look."""
+        parts = ["\0".join(self._keys).encode(), *self._digests, *digests_of(self._on_gpu)]
+        total = sum(each.item() for each in self._sums if not each.is_cuda)
+        if on_gpu := [each.double() for each in self._sums if each.is_cuda]:  # one wait for the device
+            total += torch.stack([each.to(on_gpu[0].device) for each in on_gpu]).sum().item()
+        return xxhash.xxh3_128_intdigest(b"".join(parts)) if self._keys else 0, math.isfinite(total)

@@ -4,15 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import xxhash
 
-from hpcddp.parity.digests import digests_of, is_finite, surely_finite
+from hpcddp.parity.digests import Sweep, digests_of, is_finite
 from hpcddp.parity.ledger import Row
 from hpcddp.placement import Piece
 
 _PRIME = (1 << 127) - 1
 _LIMBS = 4
-_SLICED_ABOVE = 1 << 18  # elements; smaller tensors are dealt out whole
 
 
 @dataclass(frozen=True)
@@ -55,45 +53,27 @@ class Inventory:
         Of n peers, the first adds its digest 1 - n times and each other adds its own once, modulo a prime. The total
         is zero when every set of peers agrees, however many sets and tensors there are.
         """
-        balance, counts, finite = 0, [0] * 5, True
+        balance, finite = 0, True
+        weights = compared = compared_bytes = scanned = scanned_bytes = 0
         for peers, pieces in self.cohorts.items():
             place, size = peers.index(self.rank), len(peers)
-            compared = [piece for piece in pieces if not piece.local] if size > 1 else []
-            if compared:
-                names = "\0".join([piece.key for piece in compared]).encode()
-                digest = xxhash.xxh3_128_intdigest(b"".join([names, *digests_of([piece.tensor for piece in compared])]))
-                balance += digest * (1 if place else 1 - size)
-            finite &= self._scan_share(pieces, place, size)
-            if place == 0:
-                tensors = [piece for piece in compared if piece.kind != "settings"]
-                whole = [piece for piece in pieces if piece.kind != "settings"]
-                counts[0] += sum(piece.kind == "weights" for piece in tensors)
-                for at, group in ((1, tensors), (3, whole)):
-                    counts[at] += sum(not any(piece.offset) for piece in group)  # a tensor's first shard counts it
-                    counts[at + 1] += sum(map(_bytes, group))
+            sweep = Sweep(place, size)
+            for piece in pieces:
+                shared = size > 1 and not piece.local
+                count = sweep.add(piece.key, piece.tensor, shared)
+                if place == 0 and piece.kind != "settings":
+                    first = not any(piece.offset)  # a tensor is counted by its first shard
+                    scanned, scanned_bytes = scanned + first, scanned_bytes + count
+                    if shared:
+                        compared, compared_bytes = compared + first, compared_bytes + count
+                        weights += piece.kind == "weights"
+            digest, surely_finite = sweep.finish()
+            balance += digest * (1 if place else 1 - size)
+            finite &= surely_finite or all(map(self._finite, pieces))
         balance %= _PRIME
         limbs = [(balance >> (32 * index)) & 0xFFFFFFFF for index in range(_LIMBS)]
+        counts = [weights, compared, compared_bytes, scanned, scanned_bytes]
         return np.array([*limbs, not finite, *counts, *extras], np.int64)
-
-    def _scan_share(self, pieces: list[Piece], place: int, size: int) -> bool:
-        """Peers that agree hold the same bits, so each looks for NaN in its own share of them."""
-        mine, parts = [], []
-        for index, piece in enumerate(pieces):
-            tensor = piece.tensor
-            if (
-                size > 1
-                and not piece.local
-                and tensor.numel() > _SLICED_ABOVE
-                and tensor.is_cpu
-                and not tensor.is_sparse
-            ):
-                rows = -(-len(tensor) // size)
-                tensor = tensor.detach()[place * rows : (place + 1) * rows]
-            elif not piece.local and index % size != place:
-                continue
-            mine.append(piece)
-            parts.append(tensor)
-        return surely_finite(parts) or all(map(self._finite, mine))
 
     def rows(self) -> list[Row]:
         """The whole detail, for a vote or a snapshot."""

@@ -44,6 +44,7 @@ class Saver:
         self._job = strategy.job
         self._written: Future[Any] | None = None
         self._pool = ThreadPoolExecutor(1, "hpcddp-checkpoint")
+        self._staging: dict[str, torch.Tensor] = {}
         self._pruning: Future[None] | None = None
 
     @property
@@ -62,10 +63,17 @@ class Saver:
         self._partial = self._folder / f"{step_name(self._strategy.steps)}.partial"
         self._job.channel.on_root(self._clear)
         if overlap or not self._strategy.backend.on_host:  # devices are read from the main thread only
-            pieces = [
-                replace(each, tensor=each.host().clone() if each.tensor.is_cpu else each.host()) for each in pieces
-            ]
+            pieces = [replace(each, tensor=self._staged(each)) for each in pieces]
         self._written = self._pool.submit(self._write, pieces)
+
+    def _staged(self, piece: Piece) -> torch.Tensor:
+        """A host copy, in memory that is kept for the next checkpoint: touching fresh pages takes most of the time."""
+        values, kept = piece.host(), self._staging.get(piece.key)
+        if not piece.tensor.is_cpu:
+            return values
+        if kept is None or (kept.shape, kept.dtype) != (values.shape, values.dtype):
+            kept = self._staging[piece.key] = torch.empty_like(values)
+        return kept.copy_(values)
 
     def _clear(self) -> None:
         self.settle()

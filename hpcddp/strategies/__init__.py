@@ -71,6 +71,8 @@ def parallelize(
         precision,
         compile,
     )
+    if strategy in ("fsdp", "pipeline"):
+        world._backend.spare_memory()
     return Engine(_strategy_class(strategy, world)(world, build_model(world, model, plan), plan))
 
 

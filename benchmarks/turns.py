@@ -1,0 +1,61 @@
+"""Real jobs that take turns on the same cores, so that a slow spell of the machine falls on all of them alike."""
+
+import os
+import statistics
+import tempfile
+import time
+from contextlib import ExitStack
+from multiprocessing.connection import Client, Listener
+
+RANKS = 2
+
+
+def pin(rank):
+    cpus = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, {cpus[rank % len(cpus)]})
+
+
+class Turn:
+    """A rank's side. Call it between blocks of steps; it reports the last block and sleeps until the next turn."""
+
+    def __init__(self):
+        self._driver, self._began = Client(os.environ["BENCHMARK_SOCKET"]), time.perf_counter()
+
+    def __call__(self):
+        self._driver.send(time.perf_counter() - self._began)
+        self._driver.recv()
+        self._began = time.perf_counter()
+
+
+def race(commands, rounds, warm_rounds=2):
+    """Seconds for each block of each job, by name."""
+    from tests.launching import environment, finish, started
+
+    with ExitStack() as stack:
+        folder, jobs = stack.enter_context(tempfile.TemporaryDirectory()), {}
+        for number, (name, command) in enumerate(commands.items()):
+            listener = stack.enter_context(Listener(f"{folder}/{number}"))
+            listener._listener._socket.settimeout(120)
+            # The peers get the huge pages that hpcddp asks for.
+            env = environment(BENCHMARK_SOCKET=listener.address, GLOO_SOCKET_IFNAME="lo", THP_MEM_ALLOC_ENABLE=1)
+            process = stack.enter_context(started(command, folder, env))
+            try:
+                jobs[name] = [listener.accept() for _ in range(RANKS)]
+                for rank in jobs[name]:
+                    rank.recv()
+            except (OSError, EOFError):
+                raise SystemExit(f"{name} did not start: {finish(process, 10)}") from None
+        seconds = {name: [] for name in jobs}
+        for round_ in range(warm_rounds + rounds):
+            for name in list(jobs)[:: 1 if round_ % 2 else -1]:
+                for rank in jobs[name]:
+                    rank.send(None)
+                seconds[name].append(max(rank.recv() for rank in jobs[name]))
+        return {name: times[warm_rounds:] for name, times in seconds.items()}
+
+
+def ratio(ours, theirs):
+    """The median of the rounds' ratios, with their quartiles."""
+    ratios = [one / other for one, other in zip(ours, theirs)]
+    low, middle, high = statistics.quantiles(ratios, n=4, method="inclusive") if len(ratios) > 1 else ratios * 3
+    return middle, low, high
