@@ -16,7 +16,7 @@ from hpcddp.backends.hardware import find_hardware
 from tests.launching import HPCDDP, ROOT, environment, finish, metrics_of, mpirun, run, started
 
 PYTHON = sys.executable
-GPT_SIZES = {"gpt": ("", 8, 30), "larger gpt": ("--width 128 --depth 4 --context 128", 16, 10)}
+GPT_SIZES = {"gpt": ("", 8, 8), "larger gpt": ("--width 128 --depth 4 --context 128", 16, 1)}
 
 
 def show(measure, beside, target, value, detail=""):
@@ -31,42 +31,77 @@ def show(measure, beside, target, value, detail=""):
 
 
 def versus(measure, beside, target, ours, theirs, per=1, faster=False, note=""):
-    detail = " against ".join(f"{1000 * statistics.median(each) / per:,.{2 if statistics.median(each) / per < 0.1 else 0}f} ms" for each in (ours, theirs))
+    detail = " against ".join(
+        f"{1000 * statistics.median(each) / per:,.{2 if statistics.median(each) / per < 0.1 else 0}f} ms"
+        for each in (ours, theirs)
+    )
     show(measure, beside, target, ratio(theirs, ours) if faster else ratio(ours, theirs), detail + note)
 
 
 def torchrun(ranks):
-    return [PYTHON, "-m", "torch.distributed.run", "--nproc-per-node", ranks, "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+    return [
+        PYTHON,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node",
+        ranks,
+        "--rdzv-backend",
+        "c10d",
+        "--rdzv-endpoint",
+        "127.0.0.1:0",
+        "--local-addr",
+        "127.0.0.1",
+    ]
 
 
 def contenders(block, batch, optimizer, workload):
     """Functions that give hpcddp's command and a peer's, for one model."""
 
-    def ours(flags="", note=None):
+    def ours(flags=""):
         size = f"--global-batch-size {2 * batch} --optimizer {optimizer} --eval-every 0"
-        noted = ["env", f"BENCHMARK_NOTE={note}"] if note else []
-        return [*mpirun(2), *noted, PYTHON, "-m", "benchmarks.ours", block, *f"--workload {workload} {size} {flags}".split()]
+        return [*mpirun(2), PYTHON, "-m", "benchmarks.ours", block, *f"--workload {workload} {size} {flags}".split()]
 
     def peer(name):
-        return [*(mpirun(2) + [PYTHON] if name == "bare" else torchrun(2)), "-m", "benchmarks.peers", block, name, batch, optimizer, *workload.split()]
+        return [
+            *(mpirun(2) + [PYTHON] if name == "bare" else torchrun(2)),
+            "-m",
+            "benchmarks.peers",
+            block,
+            name,
+            batch,
+            optimizer,
+            *workload.split(),
+        ]
 
     return ours, peer
 
 
 def parity_cost(name, seconds, block, note):
-    every = f", checking every {note.read_text()}"
-    versus(f"Default parity, {name}", "`--no-compare-params`", "≤ 1.02", seconds["ddp"], seconds["off"], block, note=every)
+    every = f", checking every {note}"
+    versus(
+        f"Default parity, {name}", "`--no-compare-params`", "≤ 1.02", seconds["ddp"], seconds["off"], block, note=every
+    )
 
 
 def steps(scratch):
-    for name, block, batch, workload, target in [("8 × Linear(1024)", 20, 32, "benchmarks.workloads:Linears", "≤ 0.75"), ("`mlp`", 500, 8, "mlp", "≤ 0.7")]:
+    for name, block, batch, workload, target in [
+        ("8 × Linear(1024)", 3, 32, "benchmarks.workloads:Linears", "≤ 0.75"),
+        ("`mlp`", 150, 8, "mlp", "≤ 0.7"),
+    ]:
         ours, peer = contenders(block, batch, "sgd", workload)
-        jobs = {"ddp": ours(note=scratch / "every"), "off": ours("--no-compare-params"), "peer": peer("ddp")}
-        seconds = race(jobs | ({"bare": peer("bare")} if workload != "mlp" else {}), 25)
+        jobs = {"ddp": ours(), "off": ours("--no-compare-params"), "peer": peer("ddp")}
+        seconds, notes = race(jobs | ({"bare": peer("bare")} if workload != "mlp" else {}), 9)
         versus(f"Step, {name}", "torchrun + DDP + gloo", target, seconds["ddp"], seconds["peer"], block)
         if "bare" in seconds:
-            versus(f"Step, {name}", "no communication + one MPI all-reduce", "≤ 1.05", seconds["ddp"], seconds["bare"], block)
-        parity_cost(name, seconds, block, scratch / "every")
+            versus(
+                f"Step, {name}",
+                "no communication + one MPI all-reduce",
+                "≤ 1.05",
+                seconds["ddp"],
+                seconds["bare"],
+                block,
+            )
+        parity_cost(name, seconds, block, notes["ddp"])
 
 
 def text_file(scratch, megabytes):
@@ -78,14 +113,21 @@ def text_file(scratch, megabytes):
 def gpt(scratch):
     for name, (fields, batch, block) in GPT_SIZES.items():
         ours, peer = contenders(block, batch, "adamw", f"gpt --data {text_file(scratch, 1)} {fields}")
-        jobs = {"ddp": ours(note=scratch / "every"), "off": ours("--no-compare-params"), "audit": ours("--audit --parity-every 1")}
-        seconds = race(jobs | {"peer": peer("ddp"), "accelerate": peer("accelerate")}, 11, 1)
+        jobs = {"ddp": ours(), "off": ours("--no-compare-params"), "audit": ours("--audit --parity-every 1")}
+        seconds, notes = race(jobs | {"peer": peer("ddp"), "accelerate": peer("accelerate")}, 5)
         versus(f"Step, {name}, `ddp`", "by hand on gloo", "≤ 1.0", seconds["ddp"], seconds["peer"], block)
         versus(f"Step, {name}, `ddp`", "Accelerate", "≤ 1.0", seconds["ddp"], seconds["accelerate"], block)
-        parity_cost(name, seconds, block, scratch / "every")
-        versus(f"`--audit --parity-every 1`, {name}", "`--no-compare-params`", "≤ 1.05", seconds["audit"], seconds["off"], block)
+        parity_cost(name, seconds, block, notes["ddp"])
+        versus(
+            f"`--audit --parity-every 1`, {name}",
+            "`--no-compare-params`",
+            "≤ 1.05",
+            seconds["audit"],
+            seconds["off"],
+            block,
+        )
         for strategy in ("zero1", "fsdp", "pipeline"):
-            seconds = race({"ours": ours(f"--strategy {strategy}"), "peer": peer(strategy)}, 7, 1)
+            seconds, notes = race({"ours": ours(f"--strategy {strategy}"), "peer": peer(strategy)}, 5, 4)
             versus(f"Step, {name}, `{strategy}`", "by hand on gloo", "≤ 1.0", seconds["ours"], seconds["peer"], block)
 
 
@@ -99,20 +141,26 @@ def inside(scratch, launcher, *arguments, env=None):
 
 def check(scratch):
     seconds, name = inside(scratch, mpirun(2), "check"), "One check of 200 MB"
-    versus(f"{name}, times faster", "`torch.save`, load and compare", "≥ 25", seconds["ours"], seconds["save"], faster=True)
+    versus(
+        f"{name}, times faster", "`torch.save`, load and compare", "≥ 25", seconds["ours"], seconds["save"], faster=True
+    )
     versus(f"{name}, times faster", "SHA-1 and all-gather", "≥ 5", seconds["ours"], seconds["sha1"], faster=True)
     versus(name, "one pass over the bytes (`sum`)", "≤ 1.5", seconds["ours"], seconds["pass"])
 
 
 def checkpoint(scratch):
     seconds = inside(scratch, mpirun(2), "checkpoint")
-    versus("Training stalled by a 1 GB checkpoint", "a synchronous `torch.save`", "≤ 0.5", seconds["ours"], seconds["save"])
+    versus(
+        "Training stalled by a 1 GB checkpoint", "a synchronous `torch.save`", "≤ 0.5", seconds["ours"], seconds["save"]
+    )
 
 
 def collectives(scratch):
     def rows(where, seconds):
         for size in ("1 KB", "32 MB"):
-            versus(f"All-reduce of {size} over MPI, {where}", "gloo", "", seconds[f"mpi {size}"], seconds[f"gloo {size}"])
+            versus(
+                f"All-reduce of {size} over MPI, {where}", "gloo", "", seconds[f"mpi {size}"], seconds[f"gloo {size}"]
+            )
 
     rows("one node", inside(scratch, mpirun(2), "collectives"))
     if os.geteuid() or not shutil.which("slurmd"):
@@ -121,7 +169,10 @@ def collectives(scratch):
     env = {name: value for name, value in environment().items() if not name.endswith("if_include")}
     try:
         assert run([cluster, "up"]).status == 0
-        rows("two test nodes", inside(scratch, [cluster, "run", "srun", "--mpi=pmix", "--nodes=2"], "collectives", env=env))
+        rows(
+            "two test nodes",
+            inside(scratch, [cluster, "run", "srun", "--mpi=pmix", "--nodes=2"], "collectives", env=env),
+        )
     finally:
         run([cluster, "down"])
 
@@ -142,9 +193,18 @@ def launches(scratch, ranks, rounds):
     # mpirun starts the bare script too, since torchrun's own process would add a third import of torch to two.
     exports = f"RANK=${{OMPI_COMM_WORLD_RANK:-$PMI_RANK}} WORLD_SIZE={ranks} MASTER_ADDR=127.0.0.1 MASTER_PORT=29517"
     bare = [*mpirun(ranks), "sh", "-c", f'{exports} exec "$0" -m benchmarks.bare_ddp', PYTHON]
-    pairs = [(timed([*mpirun(ranks), *HPCDDP, "--backend", "cpu"], scratch), timed(bare, scratch)) for _ in range(rounds)]
+    pairs = [
+        (timed([*mpirun(ranks), *HPCDDP, "--backend", "cpu"], scratch), timed(bare, scratch)) for _ in range(rounds)
+    ]
     memory = f"; {pairs[0][0][1] / 1e9:.1f} GB against {pairs[0][1][1] / 1e9:.1f}"
-    versus(f"Launch to exit, {ranks} ranks", "a bare DDP script", "≤ 1.0", [each[0][0] for each in pairs], [each[1][0] for each in pairs], note=memory)
+    versus(
+        f"Launch to exit, {ranks} ranks",
+        "a bare DDP script",
+        "≤ 1.0",
+        [each[0][0] for each in pairs],
+        [each[1][0] for each in pairs],
+        note=memory,
+    )
 
 
 def launch(scratch):
@@ -160,31 +220,62 @@ def launch64(scratch):
 
 def memory(scratch):
     def peak(flags, ranks=4):
-        return statistics.mean(inside(scratch, mpirun(ranks), "memory", *f"--optimizer adamw --steps 4 --log-interval 2 {flags}".split()))
+        return statistics.mean(
+            inside(scratch, mpirun(ranks), "memory", *f"--optimizer adamw --steps 4 --log-interval 2 {flags}".split())
+        )
 
     big = "--workload benchmarks.workloads:Linears --width 2048 --depth"
     idle = peak("")
-    used = {strategy: peak(f"{big} 24 --strategy {strategy}") - idle for strategy in ("zero1", "fsdp", "pipeline", "ddp")}
+    used = {
+        strategy: peak(f"{big} 24 --strategy {strategy}") - idle for strategy in ("zero1", "fsdp", "pipeline", "ddp")
+    }
     pace = metrics_of(scratch / "run")[-1]["step_seconds"]
     for strategy, target in (("zero1", "≤ 0.7"), ("fsdp", "≤ 0.45"), ("pipeline", "≤ 0.45")):
         detail = f"{used[strategy] / 1e6:,.0f} MB against {used['ddp'] / 1e6:,.0f}"
-        show(f"Peak memory, 100M parameters, 4 ranks, `{strategy}`", "`ddp`", target, ratio([used[strategy]], [used["ddp"]]), detail)
+        show(
+            f"Peak memory, 100M parameters, 4 ranks, `{strategy}`",
+            "`ddp`",
+            target,
+            ratio([used[strategy]], [used["ddp"]]),
+            detail,
+        )
     small = peak("--workload benchmarks.workloads:Linears --width 648 --depth 24") - idle
     show("Peak memory, ten times the model", "10M parameters", "", ratio([used["ddp"]], [small]))
-    show("Step, ten times the model", "10M parameters", "", ratio([pace], [metrics_of(scratch / "run")[-1]["step_seconds"]]))
-    peaks = [peak(f"--workload gpt --data {text_file(scratch, megabytes)} --eval-every 0", 1) for megabytes in (20, 200)]
+    show(
+        "Step, ten times the model",
+        "10M parameters",
+        "",
+        ratio([pace], [metrics_of(scratch / "run")[-1]["step_seconds"]]),
+    )
+    peaks = [
+        peak(f"--workload gpt --data {text_file(scratch, megabytes)} --eval-every 0", 1) for megabytes in (20, 200)
+    ]
     show("Peak memory, ten times the data", "20 MB of text", "", ratio(peaks[1:], peaks[:1]))
 
 
 def scale(scratch):
     for label, bad in (("one bad rank", "one"), ("all ranks differ", "all")):
-        tenth, whole = (json.loads(run([PYTHON, "-m", "benchmarks.scale", ranks, 1000, bad]).output) for ranks in (1638, 16384))
-        detail = f"{whole['seconds']:.1f} s and {whole['bytes'] / 1e6:.0f} MB against {tenth['seconds']:.2f} s and {tenth['bytes'] / 1e6:.0f} MB"
-        show(f"Vote and snapshot plan, 16,384 ranks × 1,000 tensors, {label}", "a tenth of the ranks", "", ratio([whole["seconds"]], [tenth["seconds"]]), detail)
+        tenth, whole = (
+            json.loads(run([PYTHON, "-m", "benchmarks.scale", ranks, 1000, bad]).output) for ranks in (1638, 16384)
+        )
+        detail = (
+            f"{whole['seconds']:.1f} s and {whole['bytes'] / 1e6:.0f} MB against {tenth['seconds']:.2f} s and "
+            f"{tenth['bytes'] / 1e6:.0f} MB"
+        )
+        show(
+            f"Vote and snapshot plan, 16,384 ranks × 1,000 tensors, {label}",
+            "a tenth of the ranks",
+            "",
+            ratio([whole["seconds"]], [tenth["seconds"]]),
+            detail,
+        )
 
 
 def gpu(scratch):
-    rows = [("CUDA fingerprint, share of bandwidth", "`sum`", "≥ 0.5"), ("Step, gpt on one GPU", "a plain loop", "≤ 1.02")]
+    rows = [
+        ("CUDA fingerprint, share of bandwidth", "`sum`", "≥ 0.5"),
+        ("Step, gpt on one GPU", "a plain loop", "≤ 1.02"),
+    ]
     if not find_hardware().gpus:
         for row in rows:
             show(*row, "not measured: no GPU")
@@ -195,7 +286,10 @@ def gpu(scratch):
 
 
 if __name__ == "__main__":
-    groups = {each.__name__: each for each in (steps, gpt, check, checkpoint, collectives, launch, launch64, memory, scale, gpu)}
+    groups = {
+        each.__name__: each
+        for each in (steps, gpt, check, checkpoint, collectives, launch, launch64, memory, scale, gpu)
+    }
     if unknown := set(sys.argv[1:]) - set(groups):
         sys.exit(f"{', '.join(unknown)}: no such group; use any of {', '.join(groups)}")
     print("| Measure | Beside | Target | Ratio (quartiles) | | Medians |\n|---|---|---|---|---|---|")

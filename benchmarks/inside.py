@@ -46,7 +46,9 @@ def checked_engine(world, model, optimizer):
 
 def check(world):
     """200 MB of weights."""
-    engine, checker = checked_engine(world, Linears(1024, 48).model(), lambda model: torch.optim.SGD(model.parameters()))
+    engine, checker = checked_engine(
+        world, Linears(1024, 48).model(), lambda model: torch.optim.SGD(model.parameters())
+    )
     state = engine.model.state_dict()
 
     def save_and_compare():
@@ -68,7 +70,9 @@ def check(world):
 
 def checkpoint(world):
     """1 GB of weights and Adam's state."""
-    engine, checker = checked_engine(world, Linears(2048, 20).model(), lambda model: torch.optim.Adam(model.parameters()))
+    engine, checker = checked_engine(
+        world, Linears(2048, 20).model(), lambda model: torch.optim.Adam(model.parameters())
+    )
     engine.forward_backward(torch.randn(2, 2048), torch.randn(2, 2048))
     engine.step()
     saver = Saver(engine._strategy, Path("checkpoints").absolute(), 1)
@@ -102,8 +106,13 @@ def collectives(world):
     gloo, contenders = dist.new_group(backend="gloo"), {}
     for label, tensor, repeats in (("1 KB", torch.zeros(256), 50), ("32 MB", torch.zeros(8 << 20), 2)):
         for name, group in (("mpi", None), ("gloo", gloo)):
-            contenders[f"{name} {label}"] = lambda t=tensor, g=group, n=repeats: [dist.all_reduce(t, group=g) for _ in range(n)]
-    return {name: [each / (50 if "KB" in name else 2) for each in times] for name, times in interleave(world, contenders, 9).items()}
+            contenders[f"{name} {label}"] = lambda t=tensor, g=group, n=repeats: [
+                dist.all_reduce(t, group=g) for _ in range(n)
+            ]
+    return {
+        name: [each / (50 if "KB" in name else 2) for each in times]
+        for name, times in interleave(world, contenders, 9).items()
+    }
 
 
 def gpu(world):
@@ -111,7 +120,9 @@ def gpu(world):
     tokens = torch.randint(256, (8, 1024), device=world.device)
     plain = workload.model().to(world.device)
     optimizer = torch.optim.AdamW(plain.parameters())
-    engine = hpcddp.parallelize(world, workload.model, loss=workload.loss, optimizer=lambda model: torch.optim.AdamW(model.parameters()))
+    engine = hpcddp.parallelize(
+        world, workload.model, loss=workload.loss, optimizer=lambda model: torch.optim.AdamW(model.parameters())
+    )
     hpcddp.watch(world, engine, every="auto")
 
     def ours():
@@ -125,7 +136,9 @@ def gpu(world):
             workload.loss(plain(tokens), tokens).backward()
             optimizer.step()
 
-    return interleave(world, {"fingerprint": lambda: fingerprint(big), "read": big.sum, "ours": ours, "plain": theirs}, 7)
+    return interleave(
+        world, {"fingerprint": lambda: fingerprint(big), "read": big.sum, "ours": ours, "plain": theirs}, 7
+    )
 
 
 def memory(arguments):

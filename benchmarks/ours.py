@@ -1,15 +1,16 @@
 """`hpcddp train`, pausing for its turn after each block of steps. Arguments: the block's length, then the options."""
 
 import contextlib
-import json
 import os
 import sys
-from pathlib import Path
+import time
+from types import SimpleNamespace
 
 from benchmarks.turns import Turn, pin
 from hpcddp.cli.launched import options_from
 from hpcddp.cli.train import make_parser
 from hpcddp.launch.launchers import detect
+from hpcddp.parity import interval
 from hpcddp.training import startup
 from hpcddp.workloads import loading
 from hpcddp.world import join_job
@@ -21,11 +22,19 @@ if __name__ == "__main__":
     options = options_from(parsed)
     job = join_job(options)
 
-    def logged(line):
-        if line["step"] % block == 0:
-            if job.rank == 0 and (note := os.environ.get("BENCHMARK_NOTE")):
-                Path(note).write_text(json.dumps(job.on_failure.__self__.result["parity_every"]))
-            turn()
+    from hpcddp.training.meter import Meter  # which imports torch, so the environment comes first
 
+    count, paused = Meter.count, 0.0
+
+    def counted(meter, seconds):
+        global paused
+        count(meter, seconds)
+        if meter._engine.steps % block == 0:
+            began = time.perf_counter()
+            turn(meter._record.result["parity_every"])
+            paused += time.perf_counter() - began
+
+    Meter.count = counted
+    interval.time = SimpleNamespace(perf_counter=lambda: time.perf_counter() - paused)  # pauses are not steps
     with job.guard(), open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
-        startup.train(job, options, lambda: loading.instantiate(loading.load_class(options.workload), rest, []), logged)
+        startup.train(job, options, lambda: loading.instantiate(loading.load_class(options.workload), rest, []))

@@ -101,7 +101,11 @@ def bare(workload, model, optimizer):
 def batches(dataset, size):
     while True:
         for rows in torch.randperm(len(dataset))[: len(dataset) // size * size].split(size):
-            yield dataset[rows] if isinstance(dataset, TensorDataset) else default_collate([dataset[i] for i in rows.tolist()])
+            yield (
+                dataset[rows]
+                if isinstance(dataset, TensorDataset)
+                else default_collate([dataset[i] for i in rows.tolist()])
+            )
 
 
 if __name__ == "__main__":

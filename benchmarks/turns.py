@@ -1,6 +1,7 @@
 """Real jobs that take turns on the same cores, so that a slow spell of the machine falls on all of them alike."""
 
 import os
+import random
 import statistics
 import tempfile
 import time
@@ -21,14 +22,14 @@ class Turn:
     def __init__(self):
         self._driver, self._began = Client(os.environ["BENCHMARK_SOCKET"]), time.perf_counter()
 
-    def __call__(self):
-        self._driver.send(time.perf_counter() - self._began)
+    def __call__(self, note=None):
+        self._driver.send((time.perf_counter() - self._began, note))
         self._driver.recv()
         self._began = time.perf_counter()
 
 
-def race(commands, rounds, warm_rounds=2):
-    """Seconds for each block of each job, by name."""
+def race(commands, rounds, turns=8):
+    """By name, each job's mean seconds for a block in each round of several turns, and its last note."""
     from tests.launching import environment, finish, started
 
     with ExitStack() as stack:
@@ -45,13 +46,14 @@ def race(commands, rounds, warm_rounds=2):
                     rank.recv()
             except (OSError, EOFError):
                 raise SystemExit(f"{name} did not start: {finish(process, 10)}") from None
-        seconds = {name: [] for name in jobs}
-        for round_ in range(warm_rounds + rounds):
-            for name in list(jobs)[:: 1 if round_ % 2 else -1]:
+        seconds, notes, order = {name: [0.0] * (rounds + 1) for name in jobs}, {}, random.Random(0)
+        for turn in range((rounds + 1) * turns):
+            for name in order.sample(list(jobs), len(jobs)):
                 for rank in jobs[name]:
                     rank.send(None)
-                seconds[name].append(max(rank.recv() for rank in jobs[name]))
-        return {name: times[warm_rounds:] for name, times in seconds.items()}
+                took, notes[name] = max((rank.recv() for rank in jobs[name]), key=lambda pair: pair[0])
+                seconds[name][turn // turns] += took / turns
+        return {name: times[1:] for name, times in seconds.items()}, notes  # the first round warms up
 
 
 def ratio(ours, theirs):

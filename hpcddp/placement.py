@@ -118,6 +118,8 @@ def plain_name(name: str) -> str:
 
 
 def is_dtensor(tensor: object) -> bool:
+    if type(tensor) in (Tensor, nn.Parameter):
+        return False
     module = sys.modules.get("torch.distributed.tensor")  # slow to import, and absent unless someone uses it
     return module is not None and isinstance(tensor, module.DTensor)
 

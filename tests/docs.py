@@ -10,7 +10,7 @@ def blocks(page, language):
 
 
 def commands(page):
-    text = "".join(blocks(page, "(?:sh|bash|shell|console)?")).replace("\\\n", " ")
+    text = "".join(blocks(page, "(?:sh|bash|console)")).replace("\\\n", " ")
     return [" ".join(line.removeprefix("$ ").split()) for line in text.splitlines()]
 
 

@@ -43,6 +43,8 @@ class Samples:
         self.dataset, self.size, self._collate, self._seed = dataset, len(dataset), collate, seed
         self.plain = type(dataset) is TensorDataset and len(dataset.tensors) == 2 and collate is None
         self.collate_is_random = False
+        # Seeding three generators takes longer than reading a sample of a built-in data set, which uses none.
+        self._seeded = collate is not None or not type(dataset).__module__.startswith("hpcddp.")
 
     def load(self, indices: np.ndarray, positions: Iterable[int]) -> Batch:
         """Each sample is read with the generators seeded by its position, whichever process reads it."""
@@ -51,7 +53,8 @@ class Samples:
             return self.dataset.tensors[0].index_select(0, rows), self.dataset.tensors[1].index_select(0, rows)
         items = []
         for index, position in zip(indices.tolist(), positions):
-            seed_generators(self._seed, "sample", position)
+            if self._seeded:
+                seed_generators(self._seed, "sample", position)
             items.append(self.dataset[index])
         if self._collate is None:
             _check_pair(items[0], "a sample of the data set")

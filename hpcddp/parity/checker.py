@@ -98,7 +98,10 @@ class Checker:
         self.job.progress.mark("parity check")
         timings = self.interval.timings(step)
         inventory = self._inventory([each for each in self.subject.pieces() if gradients or each.kind != "grads"])
-        summary = Summary.of(self.job.channel.sum(inventory.message([bad_loss, *timings])))
+        message = inventory.message([bad_loss, *timings])
+        sent = time.perf_counter()
+        summary = Summary.of(self.job.channel.sum(message))
+        waited = time.perf_counter() - sent
         if not (summary.agree and summary.finite) or summary.extras[0]:
             self._investigate(step, inventory, [each.check for each in others])
         why = "there is one rank" if self.job.size == 1 else "no weight is replicated, so nothing was compared"
@@ -111,7 +114,7 @@ class Checker:
         if others:
             self.fail(step, list(others))
         self.agreed_at = self.record.result["last_verified_step"] = step
-        self.interval.checked(step, time.perf_counter() - began + spent, summary.extras[1:])
+        self.interval.checked(step, sent - began + spent, waited, summary.extras[1:])
         self.record.result["parity_every"] = self.interval.steps
 
     def all_finite(self) -> bool:

@@ -91,6 +91,7 @@ class Sweep:
         self._keys: list[str] = []
         self._digests: list[bytes] = []
         self._sums: list[Tensor] = []
+        self._total = 0.0
         self._on_gpu: list[Tensor] = []
 
     def add(self, key: str, tensor: Tensor, shared: bool) -> int:
@@ -114,7 +115,9 @@ class Sweep:
             if shared:
                 self._digests.append(xxhash.xxh3_128_digest(array))  # type: ignore[arg-type]
             # By pairs, so that one peer does not get all the weights and another all the biases.
-            if floating and (not shared or len(self._keys) // 2 % self._peers == self._place):
+            if not array.ndim and array.dtype.kind == "f":  # an optimizer's step count
+                self._total += float(array)
+            elif floating and (not shared or len(self._keys) // 2 % self._peers == self._place):
                 self._sums.append(_scannable(tensor).sum())
             return array.nbytes
         flat, values, step = array.reshape(-1), tensor.detach().view(-1), _BLOCK_BYTES // array.itemsize
@@ -130,7 +133,7 @@ class Sweep:
     def finish(self) -> tuple[int, bool]:
         """The digest, and whether all is surely finite; if not, `is_finite` must have a closer look."""
         parts = ["\0".join(self._keys).encode(), *self._digests, *digests_of(self._on_gpu)]
-        total = sum(each.item() for each in self._sums if not each.is_cuda)
+        total = self._total + sum(each.item() for each in self._sums if not each.is_cuda)
         if on_gpu := [each.double() for each in self._sums if each.is_cuda]:  # one wait for the device
             total += torch.stack([each.to(on_gpu[0].device) for each in on_gpu]).sum().item()
         return xxhash.xxh3_128_intdigest(b"".join(parts)) if self._keys else 0, math.isfinite(total)

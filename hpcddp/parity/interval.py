@@ -21,6 +21,7 @@ class Interval:
         self._last: int | None = None
         self._resumed = time.perf_counter()
         self._costs: deque[float] = deque(maxlen=5)
+        self._waits: deque[float] = deque(maxlen=5)
         self._paces: deque[float] = deque(maxlen=3)
 
     def due(self, step: int) -> bool:
@@ -34,11 +35,14 @@ class Interval:
             self._paces.append((time.perf_counter() - self._resumed) / (step - self._last))
         if len(self._costs) < 2 or not self._paces:  # the first check and the first step warm things up
             return [0, 0]
-        return [int(1e9 * statistics.median_low(self._costs)), int(1e9 * min(self._paces))]
+        # Most of a wait is for a slower rank, which the next step would have waited for anyway.
+        cost = statistics.median_low(self._costs) + min(self._waits)
+        return [int(1e9 * cost), int(1e9 * min(self._paces))]
 
-    def checked(self, step: int, seconds: float, summed_timings: list[int]) -> None:
+    def checked(self, step: int, seconds: float, waited: float, summed_timings: list[int]) -> None:
         cost, pace = summed_timings
         if self.automatic and pace:
             self.steps = max(1, math.ceil(cost / (_AIM * pace)))
         self._costs.append(seconds)
+        self._waits.append(waited)
         self._last, self._resumed = step, time.perf_counter()

@@ -2,9 +2,12 @@
 
 import hashlib
 import os
+import shutil
 import subprocess
 from importlib import metadata, util
 from pathlib import Path
+
+import pytest
 
 from hpcddp.instances import INSTANCES
 from tests.launching import ROOT
@@ -36,6 +39,8 @@ def device_library():
     key = hashlib.sha256(source.read_bytes() + f"{torch} {metadata.version('torch')}".encode()).hexdigest()[:16]
     library = ROOT / "build" / f"neuron-standin-{key}.so"
     if not library.exists():
+        if not shutil.which(os.environ.get("CXX", "g++")):
+            pytest.skip("the native stand-in needs a C++20 compiler")
         library.parent.mkdir(exist_ok=True)
         partial = library.with_suffix(f".{os.getpid()}")
         flags = ["-std=c++20", "-shared", "-fPIC", f"-I{torch}/include", f"-L{torch}/lib", "-lc10", "-ltorch_cpu"]

@@ -108,7 +108,7 @@ def test_the_automatic_interval_stays_inside_its_budget(monkeypatch):
             now[0] += 1
             if chooser.due(step):
                 checked.append(step)
-                chooser.checked(step, cost, chooser.timings(step))
+                chooser.checked(step, cost, 0.0, chooser.timings(step))
         assert (
             checked[0] == 1 and checked[-1] - checked[-2] == chooser.steps == wanted and cost / wanted < interval.BUDGET
         )

@@ -1,0 +1,78 @@
+"""Every command in the docs parses, and their tables and examples match the code. tests/ranks runs the commands."""
+
+import re
+import shlex
+import sys
+
+import pytest
+
+from hpcddp.cli import COMMANDS, launched
+from hpcddp.cli import main as hpcddp
+from hpcddp.cli.train import make_parser
+from hpcddp.workloads import loading
+from tests.docs import blocks, commands
+from tests.faults import collection
+from tests.launching import ROOT
+
+PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
+
+
+def arguments(line):
+    found = re.search(r"(?:-m hpcddp|^hpcddp|^sbatch .*?slurm/\S+\.sh)( .*|$)", line)
+    if found:
+        words = shlex.split(re.split(r" [>|#] ?", found[1])[0])
+        return words if words[:1] and words[0] in COMMANDS else ["train", *words]
+    return None
+
+
+class Parsed(Exception):
+    pass
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_commands_parse(page, monkeypatch, capsys):
+    def parse_only(parse, work):
+        parse()
+        raise Parsed
+
+    monkeypatch.chdir(ROOT)
+    monkeypatch.setattr("sys.path", [*sys.path])
+    for command in ("run", "doctor"):
+        monkeypatch.setattr(f"hpcddp.cli.{command}.launch", parse_only)
+    for command, *words in filter(None, map(arguments, commands(page))):
+        if command == "train" and not {"--help", "--version"} & set(words):
+            parsed, rest = make_parser().parse_known_args(words)
+            spec = launched.options_from(parsed).workload
+            if spec in loading.BUILT_IN or spec.startswith("examples/spirals"):
+                loading.instantiate(loading.load_class(spec), rest, parsed.set)
+        elif command in ("run", "doctor"):
+            with pytest.raises(Parsed):
+                hpcddp([command, *words])
+        elif command == "slurm":
+            assert hpcddp([command, *words]) == 0
+        elif command != "train":
+            hpcddp([command, *words])
+            assert "--help" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", (ROOT / page).read_text()):
+        path = (ROOT / page).parent / target if target else ROOT / page
+        assert path.exists(), target
+        headings = re.findall(r"^#+ (.*)", path.read_text(), re.M) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+
+
+def test_the_readme_lists_every_page():
+    assert all(f"({page})" in (ROOT / "README.md").read_text() for page in PAGES[1:])
+
+
+@pytest.mark.parametrize("page, example", [("own-model", "spirals"), ("library", "own_loop")])
+def test_examples_are_shown_whole(page, example):
+    assert (ROOT / f"examples/{example}.py").read_text() in blocks(f"docs/{page}.md", "python")
+
+
+def test_the_fault_table_is_the_collection():
+    assert "\n".join(map(collection.row, collection.EVERY_FAULT)) in (ROOT / "docs/faults.md").read_text()
+    assert all(f"`{fault.code}`" in (ROOT / "docs/parity.md").read_text() for fault in collection.EVERY_FAULT)
