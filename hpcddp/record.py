@@ -13,6 +13,19 @@ from hpcddp.launch.job import Job
 from hpcddp.launch.logs import log
 from hpcddp.launch.mpi import library_name
 
+# Causes that follow the hardware. The rest would return on any other host.
+HOST_FAULTS = (
+    "bit_flip",
+    "host_differs",
+    "wrong_answer",
+    "gradient_differs",
+    "weights_differ",
+    "optimizer_state_differs",
+    "corrupt_contribution",
+    "unreachable",
+    "stuck",
+)
+
 
 class Record:
     def __init__(self, job: Job, backend: str, strategy: str) -> None:
@@ -93,12 +106,7 @@ class Record:
         if not failure.everywhere and failure.status == 1 and self.result["nodes"] > 1:
             self.result["suspect_hosts"] = [failure.host]
         # A script's own exit status may be a number that hpcddp gives a meaning to.
-        self.finish(
-            failure.status,
-            "stalled"
-            if failure.status == EXIT_STALL and failure.everywhere and failure.message.startswith("start-up")
-            else "error",
-        )
+        self.finish(failure.status, "stalled" if failure.stalled else "error")
 
     def finish(self, status: int, word: str | None = None) -> None:
         if self.result["exit_status"] not in (EXIT_PARITY, EXIT_STALL):
@@ -112,17 +120,3 @@ class Record:
             except HpcddpError as error:
                 log.warning(str(error))
             folder.release()
-
-
-# Causes that follow the hardware. The rest would return on any other host.
-HOST_FAULTS = (
-    "bit_flip",
-    "host_differs",
-    "wrong_answer",
-    "gradient_differs",
-    "weights_differ",
-    "optimizer_state_differs",
-    "corrupt_contribution",
-    "unreachable",
-    "stuck",
-)

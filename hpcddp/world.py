@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from importlib import import_module
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from hpcddp.backends import environment
 from hpcddp.backends.choice import Choice, choose
@@ -16,7 +16,7 @@ from hpcddp.errors import HpcddpError, UsageError, counted
 from hpcddp.instances import check_cacheset
 from hpcddp.launch import network
 from hpcddp.launch.job import Job, start_job
-from hpcddp.launch.launchers import Launcher
+from hpcddp.launch.launchers import Launcher, detect
 from hpcddp.launch.logs import log
 from hpcddp.options import DEFAULT_STARTUP_TIMEOUT, Options
 
@@ -74,7 +74,20 @@ def join_job(options: Options, launcher: Launcher | None = None) -> Job:
     store = None
     if dist is not None and dist.is_initialized():
         store = dist.distributed_c10d._get_default_store()  # torch offers no public way to it
+        launcher = launcher or _launcher_of(dist, store)
     return start_job(options.interface, options.startup_timeout, store, launcher)
+
+
+def _launcher_of(dist: Any, store: Any) -> Launcher:
+    """The ranks of a process group that the user made, however it was made."""
+    if (found := detect()).name == "torchrun":
+        return found
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    os.environ.setdefault("MASTER_ADDR", getattr(store, "host", network.LOOPBACK))
+    os.environ.setdefault("MASTER_PORT", str(getattr(store, "port", 0)))
+    os.environ["WORLD_SIZE"] = str(dist.get_world_size())
+    return Launcher("an existing process group", "env", dist.get_rank(), dist.get_world_size(), found.local_rank)
 
 
 def choose_backend(job: Job, options: Options) -> Choice:

@@ -132,7 +132,7 @@ def _watch_engine(stack: ExitStack, checks: EngineChecks, strategy: Strategy) ->
                 checker.snapshot(strategy.steps)
                 checker.write_model(strategy.steps)
 
-    checks.enable()
+    checks.follow()
     strategy.on_begin.append(checks.before_step)
     strategy.on_step.append(after_step)
     stack.push(leave)

@@ -15,6 +15,7 @@ class Failure:
     status: int
     message: str
     everywhere: bool = False
+    stalled: bool = False
 
 
 class FailureRegister:

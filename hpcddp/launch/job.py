@@ -198,7 +198,7 @@ class Job:
                 "(on AWS, that the security group admits EFA traffic), or raise --startup-timeout."
             )
             exits.print_failure(StallError(message))
-            self.record_failure(Failure(self.rank, self.host, EXIT_STALL, message, everywhere=True))
+            self.record_failure(Failure(self.rank, self.host, EXIT_STALL, message, everywhere=True, stalled=True))
             self.abort(EXIT_STALL)
 
         with deadline(timeout, expired):

@@ -159,7 +159,8 @@ class Checker:
     def _without_local_buffers(self, ledger: Ledger, pieces: list[Piece]) -> list[Disagreement]:
         """A buffer that has moved on every rank, and not in step, follows each rank's data as BatchNorm's do."""
         channel, disagreements = self.job.channel, vote(ledger.tables)
-        first = not self.agreed_at
+        # After one forward pass most ranks may still coincide. With no baseline, only a tie is a sign.
+        first = not self.agreed_at and bool(self.subject.baseline)
         candidates = channel.broadcast(
             sorted(
                 {

@@ -36,8 +36,6 @@ class EngineChecks:
             self._clues,
             self._local_grads,
         )
-        # Before a step the buffers have not moved; after one, they may have.
-        subject.baseline = buffer_digests(strategy.buffer_pieces()) if strategy.steps == 0 else {}
         self.checker = Checker(record, subject, every, limit, ignore)
         self._due = self._audited = False
         self._audit_findings: list[Finding] = []
@@ -47,6 +45,11 @@ class EngineChecks:
             self._hooks = strategy.hook_gradients(lambda name, _, gradient: auditor.capture(name, gradient))
             strategy.on_begin.append(auditor.forget)
             strategy.on_gradients.append(self._audit)
+
+    def follow(self) -> None:
+        """Call before the steps that are to be checked, to learn which buffers they move."""
+        self.checker.subject.baseline = buffer_digests(self._strategy.buffer_pieces())
+        self.enable()
 
     def enable(self) -> None:
         enable(self._record.result, "replicas", "finite", *["reduction"] * (self._auditor is not None))

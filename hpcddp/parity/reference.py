@@ -71,6 +71,7 @@ class Reference:
         spacing = max(torch.finfo(each.dtype).eps for each in self._parameters.values() if each.is_floating_point())
         self._epsilon = spacing if spacing < 1e-10 and epsilon < 1e-6 else max(spacing, epsilon)
         self._peak_lrs = [float(group["lr"]) for group in optimizer.param_groups]
+        self._stepped = False
         self._start: dict[str, Tensor] = {}
 
     def load(self, state: dict[str, Tensor]) -> None:
@@ -80,6 +81,8 @@ class Reference:
         self._restore("buffers")
 
     def load_optimizer(self, tensors: dict[str, Tensor], scalars: dict[str, dict[str, Any]]) -> None:
+        if self._stepped:
+            self.optimizer.state.clear()
         for name, values in scalars.items():
             self.optimizer.state[self._parameters[name]].update(values)
         for key, tensor in tensors.items():
@@ -209,6 +212,7 @@ class Reference:
         for group, peak in zip(self.optimizer.param_groups, self._peak_lrs):
             group["lr"] = peak * lr_factor
         self.optimizer.step()
+        self._stepped = True
         gaps = []
         for name, each in self._parameters.items():
             if each.is_floating_point():

@@ -99,6 +99,8 @@ class _Watchdog:
         before = self.wardens[: self.wardens.index(job.rank)][:4]
         reported = None
         while not self._sleep(min(timeout / 8, 5)):
+            if job.rank == 0 and timeout / 2 < job.progress.idle_seconds < timeout:
+                job.poll(range(job.size), timeout=1)  # a rank notices that it is compiling only when it is asked
             if job.progress.idle_seconds < timeout or job.progress.step == reported:
                 continue
             if before and (

@@ -70,9 +70,8 @@ class Keeper:
         """The step's checks must have passed."""
         self.publish()
         self._saved_at = time.monotonic()
-        if self._options.compare_params:
-            self._checker.check_devices(self._strategy.steps)
-        elif not self._checker.all_finite():
+        self._checker.check_devices(self._strategy.steps)
+        if not self._options.compare_params and not self._checker.all_finite():
             log.warning(f"step {self._strategy.steps} is not finite, so it gets no checkpoint.")
             return
         self._saver.begin(
@@ -104,7 +103,8 @@ class Keeper:
         """Go back to the last checkpoint, or raise if that is not wanted or the fault has come back."""
         record, step = self._record, self._strategy.steps
         self.publish()  # it was verified before this fault, and is the way back
-        if self._options.on_mismatch != "rollback":
+        # A step that the reference rejects would be rejected again.
+        if self._options.on_mismatch != "rollback" or any(each.check == "reference" for each in error.findings):
             raise error
         if self.replaying:
             for each in error.findings:

@@ -8,6 +8,7 @@ import torch
 
 from hpcddp.launch.job import Job
 from hpcddp.launch.logs import log
+from hpcddp.options import parse_ranges
 from hpcddp.runs import writing
 
 _WARM_STEPS = 3
@@ -15,10 +16,11 @@ _STEPS = 5
 
 
 class Profiler:
-    def __init__(self, job: Job, chosen: bool, folder: Path, first_step: int, last_step: int) -> None:
-        self._job, self._chosen, self._folder = job, chosen, folder
-        self._last = min(last_step, first_step + _WARM_STEPS + _STEPS - 1)
-        self._first = max(first_step, self._last - _STEPS + 1)
+    def __init__(self, job: Job, ranks: str, folder: Path, steps: range) -> None:
+        self._job, self._folder = job, folder
+        self._chosen = ranks == "all" or any(job.rank in each for each in parse_ranges("--profile", ranks, 0))
+        self._last = min(steps.stop - 1, steps.start + _WARM_STEPS + _STEPS - 1)
+        self._first = max(steps.start, self._last - _STEPS + 1)
         self._profile: Any = None
         self._done = False
 

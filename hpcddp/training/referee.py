@@ -35,7 +35,8 @@ class Referee:
         self.remaining = recipe.options.reference
         self._reference: Reference  # on rank 0
         self._gradients: dict[str, Tensor] = {}
-        self._active = self._optimizer_loaded = False
+        self._active = False
+        self._last_step: int | None = None
         self._by_rank, self._probing = self._job.channel.on_root(self._prepare)
         self._strategy.on_gradients.append(self._keep_gradients)
         enable(checker.record.result, "reference")
@@ -95,11 +96,11 @@ class Referee:
         """Take the engine's next step, and compare it."""
         job, strategy, step = self._job, self._strategy, self._engine.steps + 1
         start = gather_whole(job, strategy.pieces(gradients=False), ("weights", "buffers"))
-        if not self._optimizer_loaded:  # from here on it keeps state of its own, which checks the run's
+        if self._last_step != step - 1:  # from step to step it keeps state of its own, which checks the run's
             state = gather_whole(job, strategy.pieces(gradients=False), ("optimizer",)), optimizer_scalars(strategy)
             if job.rank == 0:
                 self._reference.load_optimizer(*state)
-            self._optimizer_loaded = True
+        self._last_step = step
         # Buffers that follow each rank's data, and that the forward pass may read, are equal only in a probe.
         probing = self._probing or bool(strategy.local_buffers - strategy.names.statistics)
         if probing:

@@ -41,7 +41,7 @@ class Trainer:
     ) -> None:
         self.record, self.recipe, self.options, self.job = record, recipe, recipe.options, world._job
         options = self.options
-        self.engine = recipe.build_engine(world)
+        self.engine, self.device = recipe.build_engine(world), world.device
         strategy = self.engine._strategy
         if start is not None:
             start.load(strategy, keep_lr=True)
@@ -63,19 +63,15 @@ class Trainer:
         self._open_record(start)
         self._announce(world, start)
         self.meter = Meter(record, recipe, self.engine, listener)
-        chosen = options.profile == "all" or any(
-            world.rank in each
-            for each in parse_ranges("--profile", None if options.profile == "all" else options.profile, 0)
-        )
-        assert record.path is not None
-        self.profiler = options.profile and Profiler(
-            self.job, chosen, record.path / "profile", self.engine.steps + 1, recipe.last_step
-        )
+        self.profiler = None
+        if options.profile is not None and record.path is not None:
+            steps = range(self.engine.steps + 1, recipe.last_step + 1)
+            self.profiler = Profiler(self.job, options.profile, record.path / "profile", steps)
 
     def run(self) -> int:
         """Train to the last step or a stop request, and return the exit status."""
         if self.options.compare_params:
-            self.checks.enable()
+            self.checks.follow()
             self.checker.check_start()
         if self.options.on_mismatch == "rollback" and self.record.result["checkpoint"] is None:
             self.keeper.save()  # somewhere to go back to
@@ -96,9 +92,7 @@ class Trainer:
         wanted = (step for step in range(engine.steps + 1, last + 1) if not self._skips(step))
         final = next((step for step in range(last, engine.steps, -1) if not self._skips(step)), None)
         eval_loss = None
-        with closing(
-            self.steps.stream(wanted, options.workers, pin=engine._strategy.backend.name == "cuda")
-        ) as batches:
+        with closing(self.steps.stream(wanted, options.workers, pin=self.device.type == "cuda")) as batches:
             for step in range(engine.steps + 1, last + 1):
                 if self._skips(step):
                     engine.skip()
@@ -129,9 +123,8 @@ class Trainer:
         refereed = self.referee is not None and self.referee.remaining > 0
 
         def forward_backward() -> None:
-            seed_generators(
-                self.options.seed, "step", step, engine.data_rank
-            )  # for layers that use Python's or NumPy's
+            # For layers that draw from Python's or NumPy's generator; the engine seeds torch's.
+            seed_generators(self.options.seed, "step", step, engine.data_rank)
             engine.forward_backward_parts(microbatches)
 
         if self.profiler:

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from tests.faults import collection, faulty
-from tests.launching import HPCDDP, mpirun, result_of, run
+from tests.launching import HPCDDP, environment, mpirun, result_of, run
 
 TRAIN = [*HPCDDP, "--backend", "cpu", "--out", "run", "--workload"]
 TROUBLE = [*TRAIN, "tests.jobs.trouble:Trouble"]
@@ -75,6 +75,9 @@ def test_a_script_that_ends_early_on_one_rank_ends_the_job(tmp_path):
     ],
 )
 def test_what_all_ranks_of_a_library_user_raise_prints_once(tmp_path, body, status, once):
-    (tmp_path / "own.py").write_text(f"import hpcddp, torch\nwith hpcddp.init(backend='cpu') as world:\n    {body}\n")
-    done = run([*mpirun(2), sys.executable, "own.py"], cwd=tmp_path)
+    # One of them has made its own process group, which init() adopts.
+    own = f"torch.distributed.init_process_group('gloo', 'file://{tmp_path}/store', world_size=2, rank=detect().rank)"
+    head = f"from hpcddp.launch.launchers import detect\nimport hpcddp, torch\n{own * (status == 3)}\n"
+    (tmp_path / "own.py").write_text(f"{head}with hpcddp.init(backend='cpu') as world:\n    {body}\n")
+    done = run([*mpirun(2), sys.executable, "own.py"], tmp_path, environment(GLOO_SOCKET_IFNAME="lo"))
     assert (done.status, done.output.count(once)) == (status, 1), done

@@ -147,6 +147,11 @@ def test_fault_that_every_rank_shares(command, fault, monkeypatch):
     assert_reported(command, fault, command(f"{flags} --reference 1", status=3)["findings"])
 
 
+def test_a_replay_cannot_acquit_what_the_reference_rejects(command, monkeypatch):
+    result = command(f"{plant('one_percent', monkeypatch)} --steps 2 --reference 1 --on-mismatch rollback", status=3)
+    assert result["findings"][0]["code"] == "wrong_gradient" and result["transient"] == []
+
+
 @pytest.mark.parametrize("strategy", ["ddp", "zero1", "fsdp", "pipeline"])
 def test_reference_with_dropout_and_batch_statistics(command, strategy):
     flags = (

@@ -216,3 +216,12 @@ def test_mistakes_say_the_fix(world, settings, message):
 def test_ranks_with_different_models_are_refused(world):
     with pytest.raises(hpcddp.UsageError, match=r"build the same model on every rank. \[rank 2"):
         hpcddp.parallelize(world, nn.Linear(3, 4 + (world.rank == 2)), loss=F.mse_loss, optimizer=oracle.sgd())
+
+
+def test_a_flipped_buffer_is_no_running_statistic(world):
+    net = Net()
+    net.register_buffer("table", torch.ones(16))
+    if world.rank == 1:
+        flip(net.table)
+    with pytest.raises(hpcddp.ParityError, match="rank 1 on"):
+        hpcddp.check_parity(world, net)

@@ -18,9 +18,10 @@ PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").gl
 
 
 def arguments(line):
+    line = re.sub(r'^\w+="(.*)"$', r"\1", line)  # a command kept in a variable
     found = re.search(r"(?:-m hpcddp|^hpcddp|^sbatch .*?slurm/\S+\.sh)( .*|$)", line)
     if found:
-        words = shlex.split(re.split(r" [>|#] ?", found[1])[0])
+        words = shlex.split(re.split(r" [>|] ", found[1])[0], comments=True)
         return words if words[:1] and words[0] in COMMANDS else ["train", *words]
     return None
 
