@@ -146,6 +146,9 @@ class RunFolder:
     def __init__(self, path: Path, continuing: bool, fix: str) -> None:
         self.path = path
         self._writing = threading.Lock()  # a failure elsewhere is recorded from another thread
+        if path.exists() and not path.is_dir():
+            raise UsageError(f"{path} is a file, and a run needs a folder; give --out another name.")
+        self._made = not path.exists()
         with writing(path):
             path.mkdir(parents=True, exist_ok=True)
             self._lock = FolderLock(path)
@@ -197,3 +200,5 @@ class RunFolder:
 
     def release(self) -> None:
         self._lock.release()
+        if self._made and not any(self.path.iterdir()):  # the command was refused
+            self.path.rmdir()

@@ -55,7 +55,7 @@ def unescape(name: str) -> str:
 def open_snapshot(path: str | os.PathLike[str]) -> h5py.File:
     """Open a snapshot or a model.h5 to read. Locking is off, since cluster file systems often refuse it."""
     if not os.path.exists(path):
-        raise UsageError(f"{path} does not exist; give a snapshot (parity/step-*.h5 in a run's folder) or a model.h5.")
+        raise UsageError(f"{path} does not exist; give a run's folder, a snapshot in its parity/ or its model.h5.")
     if os.path.isdir(path):
         raise UsageError(f"{path} is a folder; give a snapshot (parity/step-*.h5 in a run's folder) or a model.h5.")
     try:

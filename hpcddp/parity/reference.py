@@ -52,7 +52,10 @@ class Traits:
 
 
 def has_batch_statistics(model: nn.Module) -> bool:
-    return any(isinstance(module, nn.modules.batchnorm._BatchNorm) and module.training for module in model.modules())
+    return any(
+        isinstance(module, nn.modules.batchnorm._BatchNorm) and (module.training or module.running_mean is None)
+        for module in model.modules()
+    )
 
 
 class Reference:
@@ -123,6 +126,7 @@ class Reference:
         def states() -> tuple[bytes, object]:
             return torch.get_rng_state().numpy().tobytes(), (random.getstate(), repr(np.random.get_state()[2]))  # type: ignore[index]
 
+        self.model.zero_grad()  # they may be the run's own tensors
         with torch.random.fork_rng([]):
             before = states()
             with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):

@@ -16,7 +16,7 @@ from hpcddp.errors import UsageError
 from hpcddp.placement import GradientHooks, Names, Piece, local_part, plain_name, settings_piece, state_pieces
 from hpcddp.strategies.building import make_optimizer
 from hpcddp.strategies.plan import Plan
-from hpcddp.tensors import batch_rows, call, map_leaves, non_finite_rows
+from hpcddp.tensors import batch_rows, call, map_leaves, non_finite_rows, tensors_in
 from hpcddp.world import World
 
 Batch = tuple[Any, Any]
@@ -164,8 +164,22 @@ class Strategy:
         self.job.progress.mark("forward and backward", self.steps + 1)
         first = len(self.batches)
         self.batches += batches
-        self.run(batches, first)
+        try:
+            self.run(batches, first)
+        except RuntimeError as error:
+            self._explain_types(error, batches)
+            raise
         self.compute_seconds += time.perf_counter() - began
+
+    def _explain_types(self, error: RuntimeError, batches: Sequence[Batch]) -> None:
+        """NumPy's default type is the usual first mistake with a data set of one's own."""
+        doubles = any(each.dtype == torch.float64 for each in tensors_in(batches))
+        singles = all(each.dtype != torch.float64 for each in self.parameters.values())
+        if doubles and singles and "double" in str(error).lower():
+            raise UsageError(
+                f"the batch holds float64 and the model does not ({error}); convert the data with .float() or "
+                ".astype('float32')."
+            ) from error
 
     def _begin(self) -> None:
         self._accumulating = True

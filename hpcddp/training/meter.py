@@ -14,6 +14,7 @@ from hpcddp.training.recipe import Recipe
 
 Listener = Callable[[dict[str, Any]], None]
 _RANKS_FILE_SECONDS = 10
+_BAR = "{n_fmt}/{total_fmt} |{bar}| {remaining} left{postfix}"
 
 
 def clock(seconds: float) -> str:
@@ -33,7 +34,8 @@ class Meter:
         if self._job.rank == 0 and at_terminal(self._job.launcher):
             from tqdm import tqdm
 
-            self._bar = tqdm(total=recipe.last_step, initial=engine.steps, unit="step", file=sys.stdout, ncols=110)
+            # A launcher's pseudo-terminal does not know the real one's width.
+            self._bar = tqdm(total=recipe.last_step, initial=engine.steps, bar_format=_BAR, file=sys.stdout, ncols=79)
 
     def _open_board(self) -> Any:
         if not self._recipe.options.tensorboard or self._record.folder is None:

@@ -24,6 +24,7 @@ from hpcddp.training.recipe import Recipe
 _COPIES = 9  # of the weights: the model, its start, three sets of gradients, the run's result, and optimizer state
 _PASSES = 3  # the step itself and one pair of nudged ones
 _MOST_SECONDS = 3600
+_SPLIT_SAMPLES = 8
 
 
 class Referee:
@@ -153,6 +154,8 @@ class Referee:
         if gaps := reference.compare(self._parts(step, self._by_rank), outcome):
             split_matches = not self._by_rank and not reference.compare(self._parts(step, True), outcome)
             return [self._finding(step, gaps, *self._gradient_cause(gaps, len(outcome.gradients), split_matches))]
+        if gaps := self._split_gaps(step):
+            return [self._finding(step, gaps, *self._gradient_cause(gaps, len(outcome.gradients), True))]
         if gaps := reference.compare_update(self._gradients, weights, self._recipe.lr_factor(step)):
             cause = (
                 "The gradients are right, and the update is not what a plain optimizer makes of them. The evidence "
@@ -166,7 +169,30 @@ class Referee:
             ]
         return []
 
+    def _split_gaps(self, step: int) -> list[Gap]:
+        """Following the run's split hides a loss that depends on it, so try a few samples whole and in two parts,
+        with random layers and batch statistics off."""
+        recipe, reference = self._recipe, self._reference
+        if not self._by_rank or recipe.split.data_size * recipe.microbatches == 1 or recipe.samples.collate_is_random:
+            return []
+        size = min(recipe.global_batch_size, _SPLIT_SAMPLES)
+        whole, halves = (
+            [Part(*batch) for batch in Steps(recipe.samples, recipe.options.seed, size, 0, 1, parts).load(step)]
+            for parts in (1, 2)
+        )
+        with reference.switched_off(True):
+            traits = reference.traits(whole[0], size)
+            if traits.batch_statistics or traits.torch_random or traits.other_random:  # eval mode left them on
+                return []
+            return reference.compare(whole, reference.compute(halves))
+
     def _gradient_cause(self, gaps: list[Gap], tensors: int, split_matches: bool) -> tuple[str, str, str]:
+        gradients = [gap for gap in gaps if gap.name != "loss"]
+        factors = [gap.factor for gap in gradients if gap.factor is not None]
+        uniform = len(gradients) == len(factors) > tensors / 2 and max(factors) < 1.01 * min(factors)
+        if split_matches and uniform and max(factors) < 0.9:
+            cause = "The gradient shrinks with the number of parts that the batch is split into: loss() returns a sum."
+            return "split_dependent_loss", cause, "Return the batch's mean from loss(), or (sum, count)."
         if split_matches:
             return (
                 "split_dependent_loss",
@@ -174,9 +200,6 @@ class Referee:
                 "each other. Splitting the batch as the run does reproduces it.",
                 "Where samples weigh unequally, as with padded tokens, return (sum, count) from loss().",
             )
-        gradients = [gap for gap in gaps if gap.name != "loss"]
-        factors = [gap.factor for gap in gradients if gap.factor is not None]
-        uniform = len(gradients) == len(factors) > tensors / 2 and max(factors) < 1.01 * min(factors)
         if uniform and (why := world_size_factor(statistics.median(factors), self._recipe.split.data_size, 0.01)):
             return "world_size_factor", *why
         if self._recipe.options.clip_norm is not None and len(gradients) == len(gaps) and 2 * len(gradients) > tensors:

@@ -23,19 +23,19 @@ def load_class(spec: str) -> type:
     if spec in BUILT_IN:
         spec = f"hpcddp.workloads.{spec}:{spec.capitalize()}"
     where, _, name = spec.rpartition(":")
-    if not where or not name:
-        hint = (
-            f"add the class, as in {spec}:MyWorkload"
-            if spec.endswith(".py")
-            else f"use one of {', '.join(BUILT_IN)}, module:Class or file.py:Class"
+    if spec.endswith(".py"):
+        where, name = spec, ""
+    elif not where:
+        raise UsageError(
+            f"--workload {spec} names no workload; use one of {', '.join(BUILT_IN)}, module:Class or file.py:Class."
         )
-        raise UsageError(f"--workload {spec} names no workload; {hint}.")
     module = _import_file(Path(where)) if where.endswith(".py") or os.sep in where else _import_module(where)
     found = getattr(module, name, None)
     if not isinstance(found, type):
         classes = [key for key, each in vars(module).items() if isinstance(each, type) and hasattr(each, "dataset")]
+        fix = "use " + " or ".join(f"{where}:{each}" for each in classes) if classes else "define a workload there"
         raise UsageError(
-            f"{where} has no class {name}; {'use ' + ' or '.join(classes) if classes else 'define it there'}."
+            f"{where} has no class {name}; {fix}." if name else f"--workload {spec} names no class; {fix}."
         )
     check_workload(found)
     return found

@@ -147,6 +147,17 @@ def test_fault_that_every_rank_shares(command, fault, monkeypatch):
     assert_reported(command, fault, command(f"{flags} --reference 1", status=3)["findings"])
 
 
+@dataclass
+class Summed(workloads.Noisy):
+    def loss(self, output, target):
+        return super().loss(output, target) * len(target)
+
+
+def test_dropout_does_not_hide_a_loss_that_depends_on_the_split(command):
+    (found,) = command("--workload tests.ranks.test_faults:Summed --steps 1 --reference 1", status=3)["findings"]
+    assert found["code"] == "split_dependent_loss" and "returns a sum" in found["cause"]
+
+
 def test_a_replay_cannot_acquit_what_the_reference_rejects(command, monkeypatch):
     result = command(f"{plant('one_percent', monkeypatch)} --steps 2 --reference 1 --on-mismatch rollback", status=3)
     assert result["findings"][0]["code"] == "wrong_gradient" and result["transient"] == []
@@ -169,7 +180,7 @@ def test_reference_with_dropout_and_batch_statistics(command, strategy):
 
 def test_a_reference_that_would_take_hours_is_refused_first(command):
     command("--workload tests.workloads:Odd --reference 100000000 --steps 100000000", status=2)
-    assert "--reference 1 --steps 1 --global-batch-size 24" in command.output and not list(command.out.iterdir())
+    assert "--reference 1 --steps 1 --global-batch-size 24" in command.output and not command.out.exists()
 
 
 @pytest.mark.parametrize("where, code", [("input", "nan_input"), ("model", "nan_origin")])

@@ -278,7 +278,15 @@ def test_profile(command, strategy):
 def test_mistakes_print_once_and_lose_nothing(command, flags, message):
     command(flags, status=2)
     assert command.output.count(message) == command.output.count("error") == 1 and "Traceback" not in command.output
-    assert not command.out.exists() or not list(command.out.iterdir())
+    assert not command.out.exists()
+
+
+def test_float64_data_is_named_and_the_folder_can_be_used_again(command, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(workloads.Odd, "dataset", lambda self: workloads.regression(9, 0, torch.float64))
+        command("--workload tests.workloads:Odd", status=2)
+    assert command.output.count("the batch holds float64") == 1
+    command(f"--workload tests.workloads:Odd --steps 1 {QUICK}")
 
 
 def test_a_model_that_fits_only_when_sharded_is_told_so(command, monkeypatch):

@@ -58,8 +58,8 @@ def test_a_workload_loads_from_a_file_beside_its_neighbours(tmp_path, monkeypatc
     (tmp_path / "json.py").write_text("")
     assert load_class(f"{tmp_path}/my-workload.py:Own")().num_samples == 1024
     for spec, message in [
-        ("my-workload.py", "add the class"),
-        ("my-workload.py:Onw", "use Base or Own"),
+        ("my-workload.py", "names no class; use .*:Own"),
+        ("my-workload.py:Onw", "use .*:Base or .*:Own"),
         ("my-workload.py:Plain", "not a dataclass"),
         ("json.py:X", "rename the file"),
     ]:
