@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -83,12 +84,43 @@ def to_host(tensor: Tensor) -> Tensor:
     return tensor.resolve_conj().resolve_neg().contiguous()
 
 
-def as_array(tensor: Tensor) -> np.ndarray:
-    """A host tensor's memory as an array. A type that NumPy lacks appears as unsigned integers of its width."""
+@cache
+def _numpy_type(dtype: torch.dtype) -> str:
     try:
-        return tensor.numpy()
+        return str(torch.empty(0, dtype=dtype).numpy().dtype.str)
     except TypeError:
-        return tensor.view({1: torch.uint8, 2: torch.uint16, 4: torch.uint32}[tensor.element_size()]).numpy()
+        return np.dtype(f"u{dtype.itemsize}").str
+
+
+class _Memory:
+    """Keeps a tensor alive for as long as an array looks at it."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+        self.__array_interface__ = {
+            "data": (tensor.data_ptr(), False),
+            "shape": tuple(tensor.shape),
+            "typestr": _numpy_type(tensor.dtype),
+            "version": 3,
+        }
+
+
+def is_plain_memory(tensor: Tensor) -> bool:
+    """Whether its values lie in host memory as they are, in row-major order."""
+    plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu and tensor.layout is torch.strided
+    return plain and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
+def as_array(tensor: Tensor) -> np.ndarray:
+    """A contiguous host tensor's memory as an array. A type that NumPy lacks appears as unsigned integers.
+
+    `Tensor.numpy` would forbid for good that the tensor is resized, as quantization observers resize theirs.
+    """
+    if not tensor.numel():
+        return np.empty(tuple(tensor.shape), _numpy_type(tensor.dtype))
+    if not is_plain_memory(tensor):
+        return tensor.detach().numpy()  # a subclass knows best where its values are
+    return np.asarray(_Memory(tensor))
 
 
 def from_array(array: np.ndarray, dtype: str) -> Tensor:

@@ -24,7 +24,9 @@ from hpcddp.strategies.engine import Engine
 from hpcddp.world import World
 
 
-def _strategy_of(model: object, optimizer: Optimizer | None) -> Strategy | None:
+def _strategy_of(world: object, model: object, optimizer: Optimizer | None) -> Strategy | None:
+    if not isinstance(world, World):
+        raise UsageError(f"the first argument is a {type(world).__name__}; give the world from hpcddp.init() first.")
     engine = (
         model if isinstance(model, Engine) else vars(optimizer).get("_hpcddp_engine") if optimizer is not None else None
     )
@@ -91,7 +93,7 @@ def watch(
         stall_timeout: seconds without progress that end the job. Without it, a stall only gets a warning.
     """
     strategy, interval, limit = (
-        _strategy_of(model, optimizer),
+        _strategy_of(world, model, optimizer),
         parse_interval(every),
         parse_size(DEFAULT_SNAPSHOT_LIMIT),
     )
@@ -107,6 +109,7 @@ def watch(
         watching(record, DEFAULT_STALL_TIMEOUT if stall_timeout is None else stall_timeout, stall_timeout is not None)
     )
     if strategy is not None:
+        strategy.ignored += ignore
         _watch_engine(stack, EngineChecks(record, strategy, interval, limit, audit, ignore), strategy)
     else:
         assert isinstance(model, nn.Module) and optimizer is not None
@@ -145,7 +148,7 @@ def check_parity(
 
     Raises `ParityError` on every rank, or returns the `checks` of result.json, which say how much was compared.
     """
-    strategy, limit = _strategy_of(model, optimizer), parse_size(DEFAULT_SNAPSHOT_LIMIT)
+    strategy, limit = _strategy_of(world, model, optimizer), parse_size(DEFAULT_SNAPSHOT_LIMIT)
     ignore = [ignore_tensors] if isinstance(ignore_tensors, str) else ignore_tensors
     record = Record(world._job, world._backend.name, "unknown")
     if strategy is not None:
@@ -158,5 +161,5 @@ def check_parity(
         counts = [state["step"] for state in (optimizer.state.values() if optimizer else ()) if "step" in state]
         step = world._job.channel.broadcast(int(counts[0]) if counts else UNKNOWN_STEP)
         settle(checker)
-    checker.check(step)
+    checker.check(step, gradients=strategy is None or not strategy.mid_step)
     return dict(record.result["checks"])

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from hpcddp.launch.mpi import load_library, wait_until
-from hpcddp.tensors import share
+from hpcddp.tensors import as_array, share
 
 Combine = Callable[..., Tensor]
 
@@ -33,7 +33,7 @@ _MESSAGE_BYTES = 1 << 30  # MPI counts are 32-bit
 
 def raw(tensor: Tensor) -> np.ndarray:
     """The bytes of a flat tensor."""
-    return tensor.view(torch.uint8).numpy() if tensor.numel() else np.empty(0, np.uint8)
+    return as_array(tensor).view(np.uint8)
 
 
 class Collectives:
@@ -83,7 +83,7 @@ class Collectives:
             wide = {torch.bfloat16: torch.float32, torch.float16: torch.float32, torch.bool: torch.int32}
             values = tensor.to(wide.get(tensor.dtype, tensor.dtype))
             how = getattr(self.mpi, OPERATIONS[operation][1])
-            self.wait([self._comm.Iallreduce(self.mpi.IN_PLACE, values.numpy(), how)])
+            self.wait([self._comm.Iallreduce(self.mpi.IN_PLACE, as_array(values), how)])
             if values is not tensor:
                 tensor.copy_(values)
         if scale != 1:

@@ -20,12 +20,12 @@ CAUSES = {
     "initial_weights_differ": (
         "The initial weights differ: the ranks built or loaded different models, and nothing made them equal.",
         "Seed every rank alike before building the model, or broadcast rank 0's weights. Load a checkpoint on every "
-        "rank, or before wrapping the model.",
+        "rank, or before wrapping the model. If you do, look for a layer that changes weights in its forward pass.",
     ),
     "never_reduced": (
         "The gradients were never reduced, so each rank is training a model of its own.",
         "Call the DistributedDataParallel wrapper itself, not its .module or the model that it wraps, and run the "
-        "last backward before each step outside no_sync().",
+        "last backward before each step outside no_sync(). If you do, look for noise added to the gradients since.",
     ),
     "left_out_of_reduction": (
         "These tensors were left out of the reduction; the other gradients agree.",
@@ -214,7 +214,7 @@ def _classify(
     ):
         return "bit_flip", kind
     if step == 0:
-        if case.keys("weights"):
+        if case.keys("weights") and kind != "grads":
             return "initial_weights_differ", "weights"
     elif by_host:
         return "host_differs", kind

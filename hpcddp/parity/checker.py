@@ -180,7 +180,9 @@ class Checker:
             for theirs in channel.allgather([name for name in now if self.subject.baseline.get(name) == now[name]])
             for name in theirs
         }
-        if not (moving := [name for name in candidates if name not in still]):
+        # A layer's buffers go together: spectral norm's one-element vector keeps its random sign, and its twin matches.
+        layers = {name.rpartition(".")[0] for name in candidates if name not in still} - {""}
+        if not (moving := [name for name in candidates if name not in still or name.rpartition(".")[0] in layers]):
             return disagreements
         log.info(f"parity: not comparing {name_some(moving)}, which each rank updates from its own data")
         self.subject.local_buffers.update(moving)

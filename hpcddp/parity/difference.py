@@ -30,7 +30,7 @@ class Difference:
         """Whether so few elements differ that no calculation over the tensor can be the cause."""
         if self.unlike or not self.changed:
             return False
-        return self.changed <= min(4, self.elements // 4) or (self.changed == 1 and self.bits == 1)
+        return self.changed <= min(4, self.elements // 4) or (self.changed == self.bits == 1 < self.elements)
 
     def __str__(self) -> str:
         if self.unlike:

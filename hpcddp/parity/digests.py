@@ -8,7 +8,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from hpcddp.tensors import as_array, share, to_host
+from hpcddp.tensors import as_array, is_plain_memory, share, to_host
 
 _WHOLE_BYTES = 1 << 17  # peers take turns at smaller tensors, and share each larger one
 _BLOCK_BYTES = 1 << 21
@@ -18,10 +18,7 @@ _ROWS_AT_ONCE = 1 << 9  # 8 MiB of input, whose products stay in a GPU's L2 cach
 
 def host_digest(tensor: Tensor) -> bytes:
     """XXH3-128 of the values in row-major order."""
-    try:
-        return xxhash.xxh3_128_digest(tensor.detach().numpy())  # type: ignore[arg-type]
-    except (TypeError, ValueError, RuntimeError, BufferError):  # another device, layout or type
-        return xxhash.xxh3_128_digest(as_array(to_host(tensor)).reshape(-1).view(np.uint8))  # type: ignore[arg-type]
+    return xxhash.xxh3_128_digest(as_array(to_host(tensor)).reshape(-1).view(np.uint8))  # type: ignore[arg-type]
 
 
 def _odd_numbers(count: int, salt: int, device: torch.device) -> Tensor:
@@ -103,13 +100,8 @@ class Sweep:
             if tensor.is_floating_point() or tensor.is_complex():
                 self._sums.append(_scannable(tensor).sum())
             return tensor.numel() * tensor.element_size()
-        try:
-            array = tensor.detach().numpy()
-        except (TypeError, RuntimeError):  # another device, layout or type
-            array = None
-        if array is None or not array.flags.c_contiguous:
-            tensor = to_host(tensor)
-            array = as_array(tensor)
+        tensor = tensor if is_plain_memory(tensor) else to_host(tensor)
+        array = as_array(tensor)
         floating = tensor.is_floating_point() or tensor.is_complex()
         if array.nbytes <= _WHOLE_BYTES:
             if shared:

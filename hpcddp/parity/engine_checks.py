@@ -36,7 +36,7 @@ class EngineChecks:
             self._clues,
             self._local_grads,
         )
-        self.checker = Checker(record, subject, every, limit, ignore)
+        self.checker = Checker(record, subject, every, limit, [*ignore, *strategy.ignored])
         self._due = self._audited = False
         self._audit_findings: list[Finding] = []
         self._auditor: Auditor | None = None

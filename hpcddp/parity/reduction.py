@@ -25,7 +25,7 @@ class Claim:
 class _Fit:
     name: str
     rank: int
-    kind: str  # exact, scaled, clamped or wrong
+    kind: str  # exact, scaled, edited or wrong
     factor: float
     error: float  # the largest, relative to the largest expected value
     own: bool  # the gap is a multiple of this rank's own gradient
@@ -53,7 +53,8 @@ def _fit(job: Job, piece: Piece, mean: Tensor, magnitude: Tensor, local: Tensor,
     elif factor and near(factor * mean, factor):
         kind = "scaled"
     else:
-        kind = "clamped" if claim.factor is None and peak and near(mean.clamp(-peak, peak), 1) else "wrong"
+        edits = (mean.clamp(-peak, peak), mean * (found != 0))  # clipped by value, or masked
+        kind = "edited" if claim.factor is None and any(near(each, 1) for each in edits) else "wrong"
     gap = found - claimed * mean
     own = (gap * local).sum() ** 2 > 0.9999 * (gap * gap).sum() * (local * local).sum()
     return _Fit(
@@ -134,14 +135,15 @@ def _judge(
             ), []
         cause = (
             "The reduction gave a wrong result, and the same one to every peer. The evidence is ambiguous: a faulty "
-            "collective, a lossy communication hook, or gradients changed before they were reduced."
+            "collective, a lossy communication hook, or code that changes the gradients before or after the reduction."
         )
         return report(
             "wrong_reduction",
             sorted({fit.rank for fit in wrong}),
             evidence,
             cause,
-            "Clip only after the reduction. If nothing touches the gradients, run `hpcddp doctor`.",
+            "Clip only after the reduction. If the script means to add to its gradients, run it without the audit; "
+            "if nothing touches them, run `hpcddp doctor`.",
         ), []
     factors = [fit.factor for fit in bad]
     low, high = min(factors), max(factors)

@@ -57,6 +57,23 @@ def newest_good(job: Job, folder: Path) -> Checkpoint | None:
     return None
 
 
+def _strategy_of(engine: object) -> "Strategy":
+    if not hasattr(engine, "_strategy"):
+        raise UsageError(
+            f"checkpoints are of an Engine, not a {type(engine).__name__}; build one with hpcddp.parallelize, or "
+            "save your own model with torch.save."
+        )
+    return engine._strategy
+
+
+def _refuse_other_keys(value: object) -> None:
+    """JSON would hand them back as strings, and a scheduler would silently miss its milestones."""
+    if isinstance(value, dict) and (odd := [key for key in value if not isinstance(key, str)]):
+        raise TypeError(f"the key {odd[0]!r} is no string")
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ():
+        _refuse_other_keys(item)
+
+
 def save_checkpoint(
     engine: "Engine", folder: str | os.PathLike[str], *, extra: dict[str, Any] | None = None, keep: int = 2
 ) -> Path:
@@ -70,15 +87,19 @@ def save_checkpoint(
     from hpcddp.record import Record
     from hpcddp.recovery.saving import Saver, unshared_hosts
 
-    strategy, job = engine._strategy, engine._strategy.job
+    strategy = _strategy_of(engine)
+    job = strategy.job
 
     def prepare() -> Path:
         if keep < 1:
             raise UsageError(f"keep={keep} would remove the checkpoint just saved; give 1 or more.")
+        if strategy.mid_step:
+            raise UsageError("a checkpoint holds no gradients, and these would be lost; call step() first.")
         try:
+            _refuse_other_keys(extra)
             json.dumps(extra)
         except TypeError as error:
-            raise UsageError(f"`extra` must be JSON ({error}); turn tensors into lists or numbers.") from None
+            raise UsageError(f"`extra` must be JSON ({error}); turn tensors and such dicts into lists.") from None
         with writing(Path(folder)):
             Path(folder).mkdir(parents=True, exist_ok=True)
         return Path(folder).absolute()
@@ -108,13 +129,15 @@ def resume(engine: "Engine", path: str | os.PathLike[str]) -> dict[str, Any] | N
 
     Returns its `extra`, or None where there is no checkpoint. `engine.steps` is then the step that was saved.
     """
-    strategy, job = engine._strategy, engine._strategy.job
+    strategy = _strategy_of(engine)
+    job = strategy.job
     where = job.channel.broadcast(Path(path).absolute())
     one = job.channel.on_root(lambda: (where / NAME).exists() or where.name.startswith("step-"))
     found = named(job, where) if one else newest_good(job, where)
     if found is None:
         return None
     found.load(strategy, keep_lr=False)
+    log.info(f"resumed from {found.path}, with its optimizer settings")
     return dict(found.manifest["extra"])
 
 

@@ -2,7 +2,6 @@
 
 import threading
 import time
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -25,11 +24,22 @@ _WAITING_IN = (
     "torch_xla/",
     "torch_neuronx/",
 )
+_PLUMBING = ("runpy", "hpcddp/__main__", "hpcddp/cli/", "hpcddp/attach/script", "torch/nn/modules/module.py")
 Status = dict[str, Any]
 
 
 def is_waiting(status: Status) -> bool:
     return bool(status["stack"]) and any(part in status["stack"][-1][0] for part in _WAITING_IN)
+
+
+def _whereabouts(ranks: list[int], status: Status) -> str:
+    frames = [
+        f"{file}:{line} in {name}"
+        for file, line, name in status["stack"]
+        if not any(each in file for each in _PLUMBING)
+    ]
+    place = f"{name_ranks(ranks).capitalize()}: step {status['step']}, phase '{status['phase']}', innermost call last:"
+    return "\n".join([place, *frames[-8:]])
 
 
 def blame(topology: Topology, statuses: list[Status | None], step: int, seconds: float) -> Finding:
@@ -53,19 +63,19 @@ def blame(topology: Topology, statuses: list[Status | None], step: int, seconds:
         return report("unreachable", silent, evidence, cause, "Look at the host's kernel log, and resume without it.")
     known = {rank: status for rank, status in enumerate(statuses) if status is not None}
     busy = {rank: status for rank, status in known.items() if not is_waiting(status)}
-    if not busy:  # all wait, so those that wait somewhere else have left the common path
-        places = {rank: (status["step"], str(status["stack"])) for rank, status in known.items()}
-        usual, count = Counter(places.values()).most_common(1)[0]
-        busy = {rank: known[rank] for rank, place in places.items() if place != usual and 2 * count > len(places)}
-        code = "mismatched_collectives" if busy else "all_waiting"
-    else:
-        code = "stuck"
-    suspects = busy or known
-    behind = min(status["step"] for status in suspects.values())
-    ranks = [rank for rank, status in suspects.items() if status["step"] == behind or not busy]
-    first = suspects[ranks[0]]
-    stack = "\n".join(f"{file}:{line} in {name}" for file, line, name in first["stack"][-10:])
-    evidence = f"Rank {ranks[0]} is at step {first['step']}, in phase '{first['phase']}', innermost call last:\n{stack}"
+    places: dict[object, list[int]] = {}
+    for rank, status in (busy or known).items():
+        places.setdefault((status["step"], str(status["stack"])), []).append(rank)
+    groups = sorted(places.values(), key=len)
+    if busy:
+        code, behind = "stuck", min(status["step"] for status in busy.values())
+        groups = [group for group in groups if busy[group[0]]["step"] == behind]
+        ranks = sorted(rank for group in groups for rank in group)
+    else:  # all wait, so those that wait somewhere else have left the common path
+        code = "mismatched_collectives" if len(groups) > 1 else "all_waiting"
+        outvoted = len(groups) > 1 and 2 * len(groups[-1]) > len(known)
+        ranks = sorted(set(known) - set(groups[-1] if outvoted else ()))
+    evidence = "\n".join(_whereabouts(group, known[group[0]]) for group in groups[:3])
     cause, advice = {
         "stuck": (
             "These ranks stopped outside any collective."
@@ -74,12 +84,13 @@ def blame(topology: Topology, statuses: list[Status | None], step: int, seconds:
             "--stall-timeout.",
         ),
         "mismatched_collectives": (
-            "These ranks wait in another collective than the rest, so they took another path through the code.",
-            "Make every rank run the same layers, and take or skip each step together.",
+            "The ranks wait in different collectives, so they took different paths through the code.",
+            "Give every rank the same number of batches and the same layers, and evaluate on one rank only with the "
+            "unwrapped model.",
         ),
         "all_waiting": (
-            "Every rank waits for the others. The evidence is ambiguous: the network or a device has hung, or the "
-            "ranks are in different collectives.",
+            "Every rank waits at the same line. The evidence is ambiguous: the network or a device has hung, or the "
+            "ranks have called it a different number of times.",
             "Run `hpcddp doctor` on this allocation.",
         ),
     }[code]

@@ -57,6 +57,8 @@ def parallelize(
         raise UsageError(f"precision {precision!r} is unknown; use fp32 or bf16.")
     if not float(clip_norm_type) >= 1 or (clip_norm is not None and not clip_norm > 0):
         raise UsageError(f"cannot clip to {clip_norm} in norm {clip_norm_type}; give a positive size and 1, 2 or inf.")
+    if isinstance(loss, type):
+        raise UsageError(f"`loss` is the class {loss.__name__}; give an instance, {loss.__name__}().")
     if not callable(optimizer):
         raise UsageError("`optimizer` must build one, since the model is split first; pass lambda model: SGD(...).")
     plan = Plan(

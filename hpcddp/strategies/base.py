@@ -68,6 +68,7 @@ class Strategy:
         self.norm: Tensor | None = None
         self.clip_factor: Tensor | float = 1.0
         self._losses: list[tuple[Tensor, Tensor | float]] = []
+        self.ignored: list[str] = []  # patterns that a watch was told to leave alone
         self._accumulating = False
         self.backend.end_step()
 
@@ -180,6 +181,11 @@ class Strategy:
                 f"the batch holds float64 and the model does not ({error}); convert the data with .float() or "
                 ".astype('float32')."
             ) from error
+
+    @property
+    def mid_step(self) -> bool:
+        """There are gradients that no step has reduced yet."""
+        return self._accumulating
 
     def _begin(self) -> None:
         self._accumulating = True

@@ -65,6 +65,8 @@ class Engine:
 
     def loss(self) -> float:
         """The last step's mean loss over the global batch. It waits for the device, but not for other ranks."""
+        if not self._strategy.batches:
+            raise UsageError("there is no loss yet; call forward_backward() and step() first.")
         total, count = self._strategy.totals.cpu().tolist()
         return float(total / (count or 1))
 
@@ -80,4 +82,6 @@ class Engine:
 
         Ranks may have different numbers of batches, or none. `metrics(output, target)` gives a batch's means.
         """
+        if metrics is not None and not callable(metrics):
+            raise UsageError("`metrics` is one function; write lambda output, target: {'name': mean, ...}.")
         return evaluate(self._strategy, batches, metrics)

@@ -95,6 +95,8 @@ class Trainer:
         with closing(self.steps.stream(wanted, options.workers, pin=self.device.type == "cuda")) as batches:
             for step in range(engine.steps + 1, last + 1):
                 if self._skips(step):
+                    if not self._skips(step + 1) or step == last:
+                        log.info(f"skipped up to step {step}, as --skip-steps asks")
                     engine.skip()
                     continue
                 began = time.perf_counter()

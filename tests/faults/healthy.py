@@ -167,5 +167,20 @@ def manual_averaging():
     train(model, sgd(model.parameters()), batches(STEPS), average)
 
 
+def quantization_aware():
+    observer = torch.ao.quantization.default_per_channel_weight_fake_quant(ch_axis=1)  # it resizes its buffers
+    fit(nn.Linear(8, 4), observer)
+
+
+def spectral_norm():
+    torch.manual_seed(rank())
+    fit(nn.Linear(8, 4), nn.utils.spectral_norm(nn.Linear(4, 1)), nn.Linear(1, 4), broadcast_buffers=False)
+
+
+def masked_gradients():
+    model = DDP(Net())
+    train(model, sgd(model.parameters()), batches(STEPS), lambda step: model.module.body.weight.grad[:8].zero_())
+
+
 if __name__ == "__main__":
     run_named(globals())

@@ -13,6 +13,7 @@ def test_suite_on_every_rank(ranks, capsys):
         "-m",
         "pytest",
         "-q",
+        "--color=no",
         "-p",
         "no:cacheprovider",
         "-p",
@@ -20,7 +21,7 @@ def test_suite_on_every_rank(ranks, capsys):
         "tests/ranks",
     ]
     done = run([*mpirun(ranks), *pytest_], cwd=ROOT, timeout=560)
-    assert done.status == 0, done
+    assert done.status == 0, done.output
     counts = re.findall(r"(\d+) passed", done.output)
     assert len(counts) == ranks and "skipped" not in done.output, done
     with capsys.disabled():

@@ -47,6 +47,7 @@ def test_commands(checkout, page):
 @pytest.mark.ranks(4)
 def test_the_readmes_diagnosis(checkout, job, capsys):
     assert checkout(documented("README.md", "finetune_bug.py")) == 3
+    torch.distributed.destroy_process_group()  # the script did not get that far
     if job.rank == 0:
         shown = next(each for each in blocks("README.md", "console") if "finetune_bug" in each).partition("\n")[2]
         outline = [

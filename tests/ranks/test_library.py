@@ -78,6 +78,13 @@ def test_save_and_resume_bring_back_the_users_random_stream(world, folder):
     assert hpcddp.resume(second, folder) == {"cursor": 8} and (second.steps, saved.name) == (2, "step-00000002")
     advance(second, 2)
     assert all(map(torch.equal, first.model.parameters(), second.model.parameters()))
+    with pytest.raises(hpcddp.UsageError, match="the key 3 is no string"):
+        hpcddp.save_checkpoint(second, folder, extra={"scheduler": {"milestones": {3: 1}}})
+    second.forward_backward(torch.randn(4, 7) + world.rank, torch.randn(4, 3))
+    hpcddp.check_parity(world, second)
+    with pytest.raises(hpcddp.UsageError, match="call step"):
+        hpcddp.save_checkpoint(second, folder)
+    second.step()
     if world.rank == 0:
         flip(second.model[1][0].weight)
     with pytest.raises(hpcddp.ParityError):

@@ -102,6 +102,7 @@ WAITING = status("site-packages/torch/distributed/distributed_c10d.py")
         ([status("model.py", 6), status("loader.py"), WAITING, WAITING], "stuck", [1]),
         ([WAITING, WAITING, None, None], "unreachable", [2, 3]),
         ([WAITING, WAITING, status("torch/autograd/graph.py"), WAITING], "mismatched_collectives", [2]),
+        ([WAITING, status("torch/autograd/graph.py")] * 2, "mismatched_collectives", [0, 1, 2, 3]),
         ([WAITING] * 4, "all_waiting", [0, 1, 2, 3]),
     ],
 )
