@@ -20,7 +20,6 @@ class Instance:
     name: str
     chips: int
     ranks: int  # logical NeuronCores at the default NEURON_LOGICAL_NC_CONFIG
-    vcpus: int
     efas: int
     rank_memory: int
     backend: str  # the one that AWS documents for training on it
@@ -29,10 +28,6 @@ class Instance:
     @property
     def family(self) -> str:
         return self.name.partition(".")[0]
-
-    @property
-    def cpus_per_rank(self) -> int:
-        return self.vcpus // self.ranks
 
     def environment(self, backend: str) -> dict[str, str]:
         """Defaults for a job on this instance type. A variable that the user has set wins."""
@@ -51,11 +46,11 @@ def runtime_environment(backend: str) -> dict[str, str]:
 INSTANCES = {
     instance.name: instance
     for instance in (
-        Instance("trn1.2xlarge", 1, 2, 8, 0, 16 * GIB, "xla", (1, 2)),
-        Instance("trn1.32xlarge", 16, 32, 128, 8, 16 * GIB, "xla", (1, 2, 8, 32)),
-        Instance("trn1n.32xlarge", 16, 32, 128, 16, 16 * GIB, "xla", (1, 2, 8, 32)),
-        Instance("trn2.3xlarge", 1, 4, 12, 0, 24 * GIB, "neuron", (1, 4)),
-        Instance("trn2.48xlarge", 16, 64, 192, 16, 24 * GIB, "neuron", (1, 4, 16, 64)),
+        Instance("trn1.2xlarge", 1, 2, 0, 16 * GIB, "xla", (1, 2)),
+        Instance("trn1.32xlarge", 16, 32, 8, 16 * GIB, "xla", (1, 2, 8, 32)),
+        Instance("trn1n.32xlarge", 16, 32, 16, 16 * GIB, "xla", (1, 2, 8, 32)),
+        Instance("trn2.3xlarge", 1, 4, 0, 24 * GIB, "neuron", (1, 4)),
+        Instance("trn2.48xlarge", 16, 64, 16, 24 * GIB, "neuron", (1, 4, 16, 64)),
     )
 }
 

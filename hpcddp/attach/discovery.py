@@ -74,6 +74,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 def stray_gradients(optimizer: Optimizer) -> str | None:
     """The class of a model that has gradients and no optimizer, if there is one."""
+    gc.collect()  # a model that was dropped may linger in a cycle
     owned = {id(each) for other in living(Optimizer) if hasattr(other, "param_groups") for each in parameters_of(other)}
     for module in outermost_modules():
         gradients = [each for each in module.parameters() if each.is_leaf and each.grad is not None]

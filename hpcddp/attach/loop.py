@@ -72,6 +72,7 @@ class Loop:
         self.steps = 0
         self.checked_at: int | None = None
         self._starved = True  # no step has had a gradient yet
+        self._next_search = 0
         self._findings: list[Finding] = []
         self._spent = 0.0
         self._versions: list[int] = []
@@ -128,10 +129,11 @@ class Loop:
     def _look_for_gradients(self) -> None:
         trained, channel = self.holdings.trained(), self._job.channel
         self._starved = not channel.any(any(each.grad is not None for each in trained.values()))
-        if not self._starved:
+        if not self._starved or self.steps < self._next_search:
             return
-        strays = channel.allgather(stray_gradients(self._optimizer))
-        if ranks := [rank for rank, stray in enumerate(strays) if stray]:
+        self._next_search = 2 * self.steps + 1  # a search reads every object, and an optimizer may idle for long
+        strays, ranks = channel.allgather(stray_gradients(self._optimizer)), list(range(self._job.size))
+        if all(strays):
             evidence = (
                 f"The optimizer stepped with no gradient on any of its {len(trained)} parameters, while a "
                 f"{strays[ranks[0]]} that no optimizer holds has gradients."
