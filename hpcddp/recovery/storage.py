@@ -5,6 +5,7 @@ needs no process group, which XLA's cannot serve, and can go on in a thread besi
 """
 
 import pickle
+import warnings
 from collections.abc import Sequence
 from pathlib import Path, PosixPath
 from typing import Any
@@ -46,6 +47,7 @@ class _SavePlanner(dcp.DefaultSavePlanner):
 
 def write_pieces(folder: Path, rank: int, pieces: Sequence[Piece]) -> tuple[SavePlan, list[Any]]:
     """Write this rank's file. Returns what `write_metadata` needs to know of it."""
+    warnings.filterwarnings("ignore", "TypedStorage is deprecated", module="torch.distributed.checkpoint")  # torch 2.9
     items = [
         WriteItem(
             MetadataIndex(piece.key, _chunk(piece).offsets),

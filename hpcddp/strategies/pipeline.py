@@ -30,6 +30,12 @@ class _Stage(nn.Module):
         return self._forward(flat)
 
 
+class _ConnectedStage(PipelineStage):
+    def _get_init_p2p_neighbors_ops(self) -> list[dist.P2POp]:
+        """None: the group is connected already, and torch 2.9 would send 8 bytes into room for 4."""
+        return []
+
+
 class Pipeline(Strategy):
     """Rank r runs stage r % stages of replica r // stages. One rank runs all the stages itself."""
 
@@ -97,6 +103,8 @@ class Pipeline(Strategy):
             group = dist.new_group(list(range(replica * self._depth, (replica + 1) * self._depth)))
             if replica == self.data_rank:
                 self._group = group
+                # NCCL needs a group's first batched operation to involve all of its ranks.
+                dist.all_reduce(torch.zeros(1, device=self.backend.device), group=group)
 
     def weights(self, name: str) -> Piece:
         return Piece("weights", name, self.parameters[name], self._holders[name])
@@ -162,7 +170,7 @@ class Pipeline(Strategy):
             length = max((parcel.length for parcel in parcels), default=1)
             return torch.empty(length, dtype=dtype, device="meta", requires_grad=bool(parcels or side))
 
-        stage = PipelineStage(
+        stage = _ConnectedStage(
             _Stage(self._forward),
             self._stage,
             self._depth,
