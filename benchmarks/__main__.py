@@ -171,7 +171,7 @@ def collectives(scratch):
         assert run([cluster, "up"]).status == 0
         rows(
             "two test nodes",
-            inside(scratch, [cluster, "run", "srun", "--mpi=pmix", "--nodes=2"], "collectives", env=env),
+            inside(scratch, [cluster, "on", "head", "srun", "--mpi=pmix", "--nodes=2"], "collectives", env=env),
         )
     finally:
         run([cluster, "down"])

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import random
 import resource
 import sys
 import time
@@ -28,8 +29,9 @@ from hpcddp.world import join_job
 
 def interleave(world, contenders, rounds, after=lambda: None):
     seconds = {name: [] for name in contenders}
+    order = random.Random(0)  # so that none always runs in the wake of the same other
     for _ in range(rounds + 1):
-        for name, contender in contenders.items():
+        for name, contender in order.sample(list(contenders.items()), len(contenders)):
             world._job.channel.barrier()
             began = time.perf_counter()
             contender()
@@ -65,7 +67,7 @@ def check(world):
         assert all(torch.equal(own, each) for each in everyone)
 
     contenders = {"ours": lambda: checker.check(1), "pass": lambda: [each.sum() for each in state.values()]}
-    return interleave(world, contenders | {"sha1": sha1, "save": save_and_compare}, 9)
+    return interleave(world, contenders | {"sha1": sha1, "save": save_and_compare}, 21)
 
 
 def checkpoint(world):
