@@ -7,8 +7,9 @@ when they do not, and then decide.
 import math
 import statistics
 import time
+from collections import Counter
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 import torch
@@ -21,7 +22,7 @@ from hpcddp.parity.causes import finding
 from hpcddp.parity.digests import is_finite
 from hpcddp.parity.reduction import Claim, examine
 from hpcddp.placement import Piece
-from hpcddp.tensors import to_host
+from hpcddp.tensors import is_plain_memory, to_host
 
 _BLOCK = 1 << 16
 _OUT_OF_LINE = 30  # times the largest typical norm so far
@@ -34,19 +35,27 @@ def _signs(dtype: torch.dtype) -> Tensor:
     return (sizes * (torch.randint(2, (_BLOCK,), generator=generator) * 2 - 1)).to(dtype)
 
 
+@lru_cache(1024)
+def _some_signs(dtype: torch.dtype, start: int, count: int) -> Tensor:
+    """Making a view costs as much as a small tensor's whole checksum."""
+    return _signs(dtype)[start : start + count]
+
+
 def _flat(tensor: Tensor) -> Tensor:
-    flat = to_host(tensor).view(-1)
+    if tensor.requires_grad or not is_plain_memory(tensor):
+        tensor = to_host(tensor)
+    flat = tensor if tensor.dim() == 1 else tensor.view(-1)
     return flat if flat.dtype in (torch.float32, torch.float64) else flat.float()
 
 
 def checksum(flat: Tensor, start: int = 0) -> float:
     """A weighted sum in which the weight depends on the position in the whole tensor, so shards' sums add up."""
-    total, at, signs, size = 0.0, 0, _signs(flat.dtype), flat.shape[0]
+    total, at, size = 0.0, 0, flat.shape[0]
     while at < size:
         block, inside = divmod(start + at, _BLOCK)
         count = min(size - at, _BLOCK - inside)
         part = flat if count == size else flat[at : at + count]
-        total += (0.5 + block * 0.6180339887 % 1) * torch.dot(part, signs[inside : inside + count]).item()
+        total += (0.5 + block * 0.6180339887 % 1) * part.dot(_some_signs(flat.dtype, inside, count)).item()
         at += count
     return total
 
@@ -72,7 +81,8 @@ class Auditor:
         if not self.armed or gradient is None or gradient.is_complex():
             return
         began = time.perf_counter()
-        gradient = gradient.detach().to_dense()
+        if gradient.requires_grad or gradient.layout is not torch.strided:
+            gradient = gradient.detach().to_dense()
         if name in self.local:
             self.local[name].add_(gradient)
         elif name in self._spare:
@@ -93,6 +103,23 @@ class Auditor:
             for name, each in self.local.items()
         ]
 
+    def _measure(self, column: dict[str, int], reduced: list[Piece]) -> np.ndarray:
+        """By tensor: the local checksum and norm; the reduced checksum, spacing and bytes; and whether it is odd."""
+        own = [[0.0] * 6 for _ in column]
+        for name, gradient in self.local.items():
+            flat = _flat(gradient)
+            own[column[name]][:2] = checksum(flat), math.sqrt(flat.dot(flat).item())
+        for piece in reduced:
+            if piece.name in column and piece.peers[0] == self._job.rank and piece.tensor.numel():
+                tensor, dtype, start, odd = piece.tensor, piece.tensor.dtype, 0, False
+                if piece.shape is not None:
+                    tensor, odd = piece.host(), piece.sizes[1:] != piece.shape[1:]  # not a run of rows
+                    start = piece.offset[0] * math.prod(piece.shape[1:]) if piece.offset else 0
+                flat = _flat(to_host(tensor).real if dtype.is_complex else tensor)
+                spacing, size = torch.finfo(dtype).eps * (start == 0), flat.shape[0] * dtype.itemsize
+                own[column[piece.name]][2:] = checksum(flat, start), spacing, size, odd or dtype.is_complex
+        return np.array(own).reshape(-1, 6).T
+
     def verify(
         self, step: int, reduced: list[Piece], claim: Claim, data: bytes = b""
     ) -> tuple[list[Finding], list[Finding], tuple[int, int]]:
@@ -102,24 +129,7 @@ class Auditor:
         """
         began, job = time.perf_counter(), self._job
         column = {name: index for index, name in enumerate(self._shapes)}
-        # By tensor: the local checksum, local norm, reduced checksum, its spacing, its bytes, and whether it is odd.
-        own = np.zeros((6, len(column)))
-        for name, gradient in self.local.items():
-            flat = _flat(gradient)
-            own[:2, column[name]] = checksum(flat), math.sqrt(torch.dot(flat, flat).item())
-        for piece in reduced:
-            if piece.name in column and piece.peers[0] == job.rank and piece.tensor.numel():
-                rest = math.prod(piece.whole_shape[1:])
-                start = piece.offset[0] * rest if piece.offset else 0
-                odd = piece.tensor.is_complex() or piece.sizes[1:] != piece.whole_shape[1:]  # not a run of rows
-                flat = _flat(piece.host().real if piece.tensor.is_complex() else piece.host())
-                spacing = torch.finfo(piece.tensor.dtype).eps * (start == 0)
-                own[2:, column[piece.name]] = (
-                    checksum(flat, start),
-                    spacing,
-                    len(flat) * piece.tensor.element_size(),
-                    odd,
-                )
+        own = self._measure(column, reduced)
         # Each rank has three slots of its own in the sum, which saves a second collective.
         slots = np.zeros((3, job.size))
         slots[:, job.rank] = (
@@ -160,7 +170,7 @@ class Auditor:
 
     def _oddities(self, step: int, slots: np.ndarray) -> list[Finding]:
         found, topology = [], self._job.topology
-        norms = slots[0].tolist()
+        norms, gradients, inputs = slots.tolist()
         self._typical_norm = max(self._typical_norm, statistics.median_low(norms))
         loud = [rank for rank, norm in enumerate(norms) if norm > _OUT_OF_LINE * self._typical_norm > 0]
         if loud and self.comparable:
@@ -174,9 +184,9 @@ class Auditor:
             )
             advice = "Look at that rank's batch. If one host keeps coming up, run `hpcddp doctor`."
             found.append(finding(topology, "reduction", "gradient_outlier", step, loud, [], evidence, (cause, advice)))
-        for prints, what in ((slots[1], "bit-identical gradients of their own"), (slots[2], "bit-identical inputs")):
-            _, inverse, counts = np.unique(prints, return_inverse=True, return_counts=True)
-            if twins := np.flatnonzero((counts[inverse] > 1) & (prints != 0)).tolist():
+        for prints, what in ((gradients, "bit-identical gradients of their own"), (inputs, "bit-identical inputs")):
+            counts = Counter(prints)
+            if twins := [rank for rank, each in enumerate(prints) if each and counts[each] > 1]:
                 cause = "Ranks are training on identical data, so the extra ranks add nothing."
                 advice = "Give each rank its own part, with a DistributedSampler or a data seed that includes the rank."
                 evidence = f"{name_ranks(twins).capitalize()} have {what}."

@@ -1,6 +1,8 @@
 """A tensor's digest, and whether it is finite."""
 
+import ctypes
 import math
+from collections import defaultdict
 from functools import cache
 
 import numpy as np
@@ -8,9 +10,9 @@ import torch
 import xxhash
 from torch import Tensor
 
-from hpcddp.tensors import as_array, is_plain_memory, share, to_host
+from hpcddp.tensors import as_array, dtype_name, from_array, is_plain_memory, to_host
 
-_WHOLE_BYTES = 1 << 17  # peers take turns at smaller tensors, and share each larger one
+_SMALL_BYTES = 1 << 17
 _BLOCK_BYTES = 1 << 21
 _ROW = 1 << 12
 _ROWS_AT_ONCE = 1 << 9  # 8 MiB of input, whose products stay in a GPU's L2 cache
@@ -80,15 +82,16 @@ def is_finite(tensor: Tensor, allow_infinity: bool = False) -> bool:
 class Sweep:
     """One pass over the tensors that a rank shares with its peers, for their joint digest and for NaN.
 
-    Peers that agree hold the same bits, so each looks for NaN in its own share only, while that is still in cache.
+    Peers that agree hold the same bits, so they take turns to look for NaN in what they have just read into cache.
     """
 
     def __init__(self, place: int, peers: int) -> None:
         self._place, self._peers = place, peers
         self._keys: list[str] = []
         self._digests: list[bytes] = []
-        self._sums: list[Tensor] = []
-        self._total = 0.0
+        self._gpu_sums: list[Tensor] = []
+        self._blocks, self._total = 0, 0.0
+        self._pools: defaultdict[torch.dtype, bytearray] = defaultdict(bytearray)
         self._on_gpu: list[Tensor] = []
 
     def add(self, key: str, tensor: Tensor, shared: bool) -> int:
@@ -98,34 +101,43 @@ class Sweep:
         if tensor.is_cuda:
             self._on_gpu += [tensor] * shared
             if tensor.is_floating_point() or tensor.is_complex():
-                self._sums.append(_scannable(tensor).sum())
+                self._gpu_sums.append(_scannable(tensor).sum())
             return tensor.numel() * tensor.element_size()
-        tensor = tensor if is_plain_memory(tensor) else to_host(tensor)
-        array = as_array(tensor)
-        floating = tensor.is_floating_point() or tensor.is_complex()
-        if array.nbytes <= _WHOLE_BYTES:
+        if not is_plain_memory(tensor):
+            tensor = to_host(tensor)
+            if not is_plain_memory(tensor):  # a subclass
+                tensor = from_array(as_array(tensor), dtype_name(tensor.dtype))
+        dtype, size = tensor.dtype, tensor.nbytes
+        floating = dtype.is_floating_point or dtype.is_complex
+        if size <= _SMALL_BYTES:
+            # A call into torch costs more than copying so small a tensor, so many are scanned as one.
+            raw = ctypes.string_at(tensor.data_ptr(), size)
             if shared:
-                self._digests.append(xxhash.xxh3_128_digest(array))  # type: ignore[arg-type]
+                self._digests.append(xxhash.xxh3_128_digest(raw))
             # By pairs, so that one peer does not get all the weights and another all the biases.
-            if not array.ndim and array.dtype.kind == "f":  # an optimizer's step count
-                self._total += float(array)
-            elif floating and (not shared or len(self._keys) // 2 % self._peers == self._place):
-                self._sums.append(_scannable(tensor).sum())
-            return array.nbytes
-        flat, values, step = array.reshape(-1), tensor.detach().view(-1), _BLOCK_BYTES // array.itemsize
-        for at in range(0, len(flat), step):
-            block = flat[at : at + step]
-            own = share(len(block), self._peers, self._place) if shared else range(len(block))
+            if floating and size and (not shared or len(self._keys) // 2 % self._peers == self._place):
+                self._pools[dtype] += raw
+                if len(self._pools[dtype]) > _SMALL_BYTES:
+                    self._scan(self._pools.pop(dtype), dtype)
+            return size
+        for at in range(0, size, _BLOCK_BYTES):
+            block = (ctypes.c_char * min(_BLOCK_BYTES, size - at)).from_address(tensor.data_ptr() + at)
             if shared:
-                self._digests.append(xxhash.xxh3_128_digest(block))  # type: ignore[arg-type]
-            if floating:
-                self._sums.append(_scannable(values[at + own.start : at + own.stop]).sum())
-        return array.nbytes
+                self._digests.append(xxhash.xxh3_128_digest(block))
+                self._blocks += 1
+            if floating and (not shared or self._blocks % self._peers == self._place):
+                self._scan(block, dtype)
+        return size
+
+    def _scan(self, memory: object, dtype: torch.dtype) -> None:
+        self._total += _scannable(torch.frombuffer(memory, dtype=dtype)).sum().item()
 
     def finish(self) -> tuple[int, bool]:
         """The digest, and whether all is surely finite; if not, `is_finite` must have a closer look."""
+        for dtype, pool in self._pools.items():
+            self._scan(pool, dtype)
         parts = ["\0".join(self._keys).encode(), *self._digests, *digests_of(self._on_gpu)]
-        total = self._total + sum(each.item() for each in self._sums if not each.is_cuda)
-        if on_gpu := [each.double() for each in self._sums if each.is_cuda]:  # one wait for the device
-            total += torch.stack([each.to(on_gpu[0].device) for each in on_gpu]).sum().item()
+        total = self._total
+        if sums := self._gpu_sums:  # one wait for the device
+            total += torch.stack([each.double().to(sums[0].device) for each in sums]).sum().item()
         return xxhash.xxh3_128_intdigest(b"".join(parts)) if self._keys else 0, math.isfinite(total)

@@ -92,6 +92,33 @@ def test_the_summed_message_is_zero_only_when_all_peers_agree(wrong):
     assert Summary.of(sum(map(message, range(6)))).agree is agree
 
 
+@quick
+@given(
+    st.lists(
+        st.tuples(
+            st.sampled_from([1, 7, 20_000, 40_000, 1_200_001]),
+            st.sampled_from([torch.float32, torch.bfloat16, torch.float64, torch.complex64, torch.float8_e4m3fn]),
+        ),
+        min_size=1,
+        max_size=6,
+    ),
+    st.integers(1, 5),
+    st.data(),
+)
+def test_peers_that_take_turns_leave_no_value_unscanned(layout, ranks, data):
+    tensors = [torch.ones(size).to(dtype) for size, dtype in layout]
+
+    def summary():
+        pieces = [Piece("weights", str(index), each, range(ranks)) for index, each in enumerate(tensors)]
+        pieces.append(Piece("buffers", "empty", torch.ones(0), range(ranks)))
+        return Summary.of(sum(Inventory(rank, pieces, set()).message([]) for rank in range(ranks)))
+
+    assert summary().finite
+    spoilt = tensors[data.draw(st.integers(0, len(tensors) - 1))]
+    spoilt[data.draw(st.sampled_from([0, len(spoilt) // 2, -1]))] = torch.nan
+    assert summary().agree and not summary().finite
+
+
 def test_the_vote_and_the_snapshot_plan_at_scale():
     disagreements, selection = simulate(ranks=2048, tensors=200, bad=[0, 1500])
     assert sorted(each.culprits.tolist() for each in disagreements) == [[0], [1500]] and len(selection.copies) == 202
