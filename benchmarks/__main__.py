@@ -81,6 +81,7 @@ def parity_cost(name, seconds, block, note):
     versus(
         f"Default parity, {name}", "`--no-compare-params`", "≤ 1.02", seconds["ddp"], seconds["off"], block, note=every
     )
+    versus(f"Noise: `--no-compare-params`, {name}", "itself", "", seconds["twin"], seconds["off"], block)
 
 
 def steps(scratch):
@@ -89,7 +90,7 @@ def steps(scratch):
         ("`mlp`", 150, 8, "mlp", "≤ 0.7"),
     ]:
         ours, peer = contenders(block, batch, "sgd", workload)
-        jobs = {"ddp": ours(), "off": ours("--no-compare-params"), "peer": peer("ddp")}
+        jobs = {"ddp": ours(), **dict.fromkeys(("off", "twin"), ours("--no-compare-params")), "peer": peer("ddp")}
         seconds, notes = race(jobs | ({"bare": peer("bare")} if workload != "mlp" else {}), 9)
         versus(f"Step, {name}", "torchrun + DDP + gloo", target, seconds["ddp"], seconds["peer"], block)
         if "bare" in seconds:
@@ -113,8 +114,9 @@ def text_file(scratch, megabytes):
 def gpt(scratch):
     for name, (fields, batch, block) in GPT_SIZES.items():
         ours, peer = contenders(block, batch, "adamw", f"gpt --data {text_file(scratch, 1)} {fields}")
-        jobs = {"ddp": ours(), "off": ours("--no-compare-params"), "audit": ours("--audit --parity-every 1")}
-        seconds, notes = race(jobs | {"peer": peer("ddp"), "accelerate": peer("accelerate")}, 5)
+        jobs = {"ddp": ours(), **dict.fromkeys(("off", "twin"), ours("--no-compare-params"))}
+        jobs |= {"audit": ours("--audit --parity-every 1"), "peer": peer("ddp"), "accelerate": peer("accelerate")}
+        seconds, notes = race(jobs, 11)
         versus(f"Step, {name}, `ddp`", "by hand on gloo", "≤ 1.0", seconds["ddp"], seconds["peer"], block)
         versus(f"Step, {name}, `ddp`", "Accelerate", "≤ 1.0", seconds["ddp"], seconds["accelerate"], block)
         parity_cost(name, seconds, block, notes["ddp"])
@@ -127,7 +129,7 @@ def gpt(scratch):
             block,
         )
         for strategy in ("zero1", "fsdp", "pipeline"):
-            seconds, notes = race({"ours": ours(f"--strategy {strategy}"), "peer": peer(strategy)}, 5, 4)
+            seconds, notes = race({"ours": ours(f"--strategy {strategy}"), "peer": peer(strategy)}, 9)
             versus(f"Step, {name}, `{strategy}`", "by hand on gloo", "≤ 1.0", seconds["ours"], seconds["peer"], block)
 
 

@@ -9,6 +9,8 @@ from contextlib import ExitStack
 from multiprocessing.connection import Client, Listener
 
 RANKS = 2
+# The peers get the huge pages and the thresholds that hpcddp arranges for itself at its fastest.
+FAST_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
 
 
 def pin(rank):
@@ -37,8 +39,8 @@ def race(commands, rounds, turns=8):
         for number, (name, command) in enumerate(commands.items()):
             listener = stack.enter_context(Listener(f"{folder}/{number}"))
             listener._listener._socket.settimeout(120)
-            # The peers get the huge pages that hpcddp asks for.
             env = environment(BENCHMARK_SOCKET=listener.address, GLOO_SOCKET_IFNAME="lo", THP_MEM_ALLOC_ENABLE=1)
+            env |= FAST_ALLOCATOR if "benchmarks.peers" in command else {}
             process = stack.enter_context(started(command, folder, env))
             try:
                 jobs[name] = [listener.accept() for _ in range(RANKS)]

@@ -94,8 +94,8 @@ class Backend:
         for tensor in tensors:
             dist.all_reduce(tensor, dist.ReduceOp.SUM if op == "sum" else dist.ReduceOp.MAX)
 
-    def spare_memory(self) -> None:
-        """The model is split to save memory, so prefer that to speed where the two pull apart."""
+    def tune_allocator(self, sparing: bool) -> None:
+        """`sparing` says that the model is split to save memory, which then counts for more than speed."""
 
     def end_step(self) -> None:
         """Start the work that has been recorded. After it, values may be read."""

@@ -1,6 +1,7 @@
 """Ranks on CPUs, joined by MPI or gloo."""
 
 import ctypes
+import os
 import platform
 from collections.abc import Sequence
 
@@ -11,6 +12,7 @@ from hpcddp.backends import mpi_group
 from hpcddp.backends.base import Backend
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_USERS_THRESHOLDS = {"MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"}
 
 
 class CpuBackend(Backend):
@@ -23,13 +25,14 @@ class CpuBackend(Backend):
             mpi_group.register(self.job.channel.crowded)
         self._join(mpi_group.NAME if over_mpi and transport != "gloo" else "gloo")
 
-    def spare_memory(self) -> None:
-        # glibc keeps freed blocks of up to 32 MiB in its heap, where gathered weights leave holes that triple a
-        # sharded model's memory. Blocks above a fixed threshold go back to the system at once.
-        if platform.libc_ver()[0] == "glibc":
+    def tune_allocator(self, sparing: bool) -> None:
+        # Left alone, glibc gives a freed gradient back to the system and faults the next one in, which takes a sixth
+        # of a step. Keeping such blocks suits whole replicas, but gathered weights leave holes among them that triple
+        # a sharded model's memory.
+        if platform.libc_ver()[0] == "glibc" and not os.environ.keys() & _USERS_THRESHOLDS:
             libc = ctypes.CDLL(None)
-            libc.mallopt(_M_MMAP_THRESHOLD, 4 << 20)
-            libc.mallopt(_M_TRIM_THRESHOLD, 32 << 20)
+            libc.mallopt(_M_MMAP_THRESHOLD, (4 if sparing else 32) << 20)
+            libc.mallopt(_M_TRIM_THRESHOLD, (32 if sparing else 256) << 20)
 
     def all_reduce(self, tensors: Sequence[Tensor], op: str = "sum") -> None:
         if op == "sum" and len(tensors) == 1 and tensors[0].dtype == torch.float64 and tensors[0].numel() < 16:

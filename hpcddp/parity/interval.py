@@ -8,6 +8,7 @@ from collections import deque
 BUDGET = 0.02
 # A check also evicts the step's data from the caches, which its own clock does not see.
 _AIM = 0.75 * BUDGET
+_EVICTION_SECONDS = 4e-4  # the part of that which does not shrink with the model
 
 
 class Interval:
@@ -36,7 +37,7 @@ class Interval:
         if len(self._costs) < 2 or not self._paces:  # the first check and the first step warm things up
             return [0, 0]
         # Most of a wait is for a slower rank, which the next step would have waited for anyway.
-        cost = statistics.median_low(self._costs) + min(self._waits)
+        cost = statistics.median_low(self._costs) + min(self._waits) + _EVICTION_SECONDS
         return [int(1e9 * cost), int(1e9 * min(self._paces))]
 
     def checked(self, step: int, seconds: float, waited: float, summed_timings: list[int]) -> None:

@@ -73,8 +73,7 @@ def parallelize(
         precision,
         compile,
     )
-    if strategy in ("fsdp", "pipeline"):
-        world._backend.spare_memory()
+    world._backend.tune_allocator(sparing=strategy in ("fsdp", "pipeline"))
     return Engine(_strategy_class(strategy, world)(world, build_model(world, model, plan), plan))
 
 
