@@ -164,16 +164,18 @@ def _port_below_ephemeral(address: str) -> int:
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """Importing torch makes a million objects that live for ever, which the collector would scan over and over."""
-    enabled, modules = gc.isenabled(), len(sys.modules)
-    gc.disable()
+    """Importing torch makes a million objects that live for ever, which the collector would scan over and over.
+
+    It still looks at each once, or every rank would keep 7 MB of garbage.
+    """
+    thresholds, modules = gc.get_threshold(), len(sys.modules)
+    gc.set_threshold(10_000, 10**9, 10**9)
     try:
         yield
     finally:
         if len(sys.modules) > modules + 100:
             gc.freeze()
-        if enabled:
-            gc.enable()
+        gc.set_threshold(*thresholds)
 
 
 @contextmanager

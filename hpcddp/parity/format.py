@@ -1,15 +1,19 @@
 """The snapshot format that docs/formats.md describes: names, stored types and digest tables. No torch, no MPI."""
 
+from __future__ import annotations
+
 import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import h5py
 import numpy as np
 
 from hpcddp.errors import UsageError, format_bytes
+
+if TYPE_CHECKING:  # every rank needs `Table`, but only one opens files, and h5py takes 3 MB in each
+    import h5py
 
 __all__ = ["FORMAT_VERSION", "Table", "escape", "open_snapshot", "read_tables", "unescape", "widen", "write_tables"]
 
@@ -54,6 +58,8 @@ def unescape(name: str) -> str:
 
 def open_snapshot(path: str | os.PathLike[str]) -> h5py.File:
     """Open a snapshot or a model.h5 to read. Locking is off, since cluster file systems often refuse it."""
+    import h5py
+
     if not os.path.exists(path):
         raise UsageError(f"{path} does not exist; give a run's folder, a snapshot in its parity/ or its model.h5.")
     if os.path.isdir(path):
@@ -133,6 +139,8 @@ def _float8_values(dtype: str) -> np.ndarray:
 
 
 def write_tables(file: h5py.File, tables: Iterable[Table]) -> None:
+    import h5py
+
     digests = file.create_group("digests")
     for number, table in enumerate(tables):
         group = digests.create_group(str(number))

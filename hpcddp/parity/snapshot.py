@@ -1,10 +1,11 @@
 """Writing snapshots and model.h5. Rank 0 is the one writer, and holds one tensor at a time."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import h5py
 import numpy as np
 
 from hpcddp.launch.job import Job
@@ -15,6 +16,9 @@ from hpcddp.parity.transfer import stream, stream_logical
 from hpcddp.placement import Names, Piece
 from hpcddp.runs import cannot_write, sync_to_disk
 from hpcddp.tensors import as_array, dtype_name
+
+if TYPE_CHECKING:  # only the writer imports it
+    import h5py
 
 
 class _Writer:
@@ -53,6 +57,8 @@ class _Writer:
 
     def view(self, piece: Piece, whole: h5py.Dataset) -> h5py.Dataset:
         """A shard as a window on the logical tensor."""
+        import h5py
+
         if piece.sizes == piece.whole_shape:
             return whole
         if not piece.tensor.numel():
@@ -69,6 +75,8 @@ def _write(
     """Rank 0 fills a file from `incoming`, which it drains whatever happens, since the other ranks are sending."""
     failure: BaseException | None = None
     if job.rank == 0:
+        import h5py
+
         partial = path.with_name(path.name + ".partial")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -118,6 +126,8 @@ def write_snapshot(
     incoming = stream(job, pieces, [(copy.rank, tables[copy.table].tensors[copy.column]) for copy in selection.copies])
 
     def fill(file: h5py.File) -> None:
+        import h5py
+
         writer = _Writer(file, names, LOGICAL_KINDS)
         stored: dict[int, dict[int, dict[bytes, h5py.Dataset]]] = {}
         for copy, piece in zip(selection.copies, incoming):
