@@ -19,6 +19,7 @@ class Interval:
 
     def __init__(self, fixed: int | None) -> None:
         self.automatic, self.steps = fixed is None, fixed or 1
+        self.measured = False  # a very short run ends before it has chosen
         self._last: int | None = None
         self._resumed = time.perf_counter()
         self._costs: deque[float] = deque(maxlen=5)
@@ -43,7 +44,7 @@ class Interval:
     def checked(self, step: int, seconds: float, waited: float, summed_timings: list[int]) -> None:
         cost, pace = summed_timings
         if self.automatic and pace:
-            self.steps = max(1, math.ceil(cost / (_AIM * pace)))
+            self.steps, self.measured = max(1, math.ceil(cost / (_AIM * pace))), True
         self._costs.append(seconds)
         self._waits.append(waited)
         self._last, self._resumed = step, time.perf_counter()

@@ -231,10 +231,9 @@ class Trainer:
             shutil.rmtree(record.folder.path / "parity", ignore_errors=True)
         for line in verdict(result):
             log.info(line)
-        if self.options.compare_params and self.checker.interval.automatic:
-            log.info(
-                f"checking every {counted(self.checker.interval.steps, 'step')} keeps the checks under 2% of the time"
-            )
+        if (interval := self.checker.interval).measured:
+            often = "step" if interval.steps == 1 else f"{interval.steps:,} steps"
+            log.info(f"checking every {often} keeps the checks under 2% of the time")
         if finished:
             log.info(f"done: {record.shown_path / 'model.h5'}")
         elif result["checkpoint"] == result["steps"]:

@@ -294,3 +294,10 @@ def test_a_model_that_fits_only_when_sharded_is_told_so(command, monkeypatch):
     command("--workload tests.workloads:Odd --optimizer adam", status=2)
     assert "366 parameters" in command.output and "--strategy fsdp would need 1.9 KiB" in command.output
     command(f"--workload tests.workloads:Odd --optimizer adam --strategy fsdp --steps 1 {QUICK}")
+
+
+def test_the_cost_of_checks_is_claimed_only_once_measured(command):
+    command("--steps 2", out="short")
+    assert "keeps the checks under" not in command.output
+    command("--steps 5", out="longer")
+    assert "keeps the checks under" in command.output
