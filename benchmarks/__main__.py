@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.turns import race, ratio
+from benchmarks.turns import FAST_ALLOCATOR, race, ratio
 from hpcddp.backends.hardware import find_hardware
 from tests.launching import HPCDDP, ROOT, environment, finish, metrics_of, mpirun, run, started
 
@@ -91,9 +91,13 @@ def steps(scratch):
     ]:
         ours, peer = contenders(block, batch, "sgd", workload)
         jobs = {"ddp": ours(), **dict.fromkeys(("off", "twin"), ours("--no-compare-params")), "peer": peer("ddp")}
-        seconds, notes = race(jobs | ({"bare": peer("bare")} if workload != "mlp" else {}), 9)
+        if workload != "mlp":
+            unset = [f"--unset={each}" for each in (*FAST_ALLOCATOR, "THP_MEM_ALLOC_ENABLE")]
+            jobs |= {"bare": peer("bare"), "stock": ["env", *unset, *peer("ddp")]}
+        seconds, notes = race(jobs, 9)
         versus(f"Step, {name}", "torchrun + DDP + gloo", target, seconds["ddp"], seconds["peer"], block)
         if "bare" in seconds:
+            versus(f"Step, {name}", "the same, allocator as it comes", "", seconds["ddp"], seconds["stock"], block)
             versus(
                 f"Step, {name}",
                 "no communication + one MPI all-reduce",
@@ -133,10 +137,26 @@ def gpt(scratch):
             versus(f"Step, {name}, `{strategy}`", "by hand on gloo", "≤ 1.0", seconds["ours"], seconds["peer"], block)
 
 
-def inside(scratch, launcher, *arguments, env=None):
+def parity(scratch):
+    text = f"gpt --data {text_file(scratch, 1)} --optimizer adamw"
+    for name, block, pairs, batch, workload in [
+        ("8 × Linear(1024)", 10, 70, 32, "benchmarks.workloads:Linears"),
+        ("`mlp`", 120, 200, 8, "mlp"),
+        ("gpt", 16, 120, 8, text),
+        ("larger gpt", 2, 80, 16, f"{text} {GPT_SIZES['larger gpt'][0]}"),
+    ]:
+        options = f"--workload {workload} --global-batch-size {2 * batch} --checkpoint-every off".split()
+        found = inside(scratch, mpirun(2), block, pairs, *options, module="toggled")
+        # A block may hold no check or several, so a round is the mean of ten.
+        on, off = ([statistics.mean(found[key][at : at + 10]) for at in range(0, pairs, 10)] for key in ("on", "off"))
+        beside = "checks off, in the same process"
+        versus(f"Default parity, {name}", beside, "≤ 1.02", on, off, block, note=f", checking every {found['every']}")
+
+
+def inside(scratch, launcher, *arguments, env=None, module="inside"):
     shutil.rmtree(scratch / "run", ignore_errors=True)
     env = (env or environment()) | {"THP_MEM_ALLOC_ENABLE": "1"}  # as `train` sets it before torch is imported
-    done = run([*launcher, PYTHON, "-m", "benchmarks.inside", *arguments], scratch, env, timeout=900)
+    done = run([*launcher, PYTHON, "-m", f"benchmarks.{module}", *arguments], scratch, env, timeout=900)
     assert done.status == 0, done
     return json.loads(done.output.rpartition("RESULT")[2].splitlines()[0])
 
@@ -290,7 +310,7 @@ def gpu(scratch):
 if __name__ == "__main__":
     groups = {
         each.__name__: each
-        for each in (steps, gpt, check, checkpoint, collectives, launch, launch64, memory, scale, gpu)
+        for each in (steps, gpt, parity, check, checkpoint, collectives, launch, launch64, memory, scale, gpu)
     }
     if unknown := set(sys.argv[1:]) - set(groups):
         sys.exit(f"{', '.join(unknown)}: no such group; use any of {', '.join(groups)}")

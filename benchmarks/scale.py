@@ -1,9 +1,9 @@
 """Rank 0's work after a mismatch, on simulated digests: the ledger, the vote and the snapshot's plan."""
 
 import json
-import resource
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 
@@ -31,8 +31,13 @@ def simulate(ranks, tensors, bad):
     return disagreements, select(ledger, disagreements, set(), culprits, 8 << 30)
 
 
+def peak_bytes():
+    """getrusage would count the parent's peak too."""
+    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+
+
 if __name__ == "__main__":
-    idle, began = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
+    idle, began = peak_bytes(), time.perf_counter()
     simulate(int(sys.argv[1]), int(sys.argv[2]), None if sys.argv[3] == "all" else [7])
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    print(json.dumps({"seconds": time.perf_counter() - began, "bytes": 1024 * (peak - idle)}))
+    peak = peak_bytes()
+    print(json.dumps({"seconds": time.perf_counter() - began, "bytes": peak - idle}))
