@@ -73,6 +73,8 @@ def _filling(*tensors: Tensor) -> Iterator[list[Tensor]]:
 
 
 class MpiGroup(dist.ProcessGroup):
+    supports_coalescing = supports_splitting = False
+
     def __init__(self, collectives: Collectives, name: str) -> None:
         super().__init__(collectives.rank, collectives.size)  # type: ignore[call-arg]
         self.collectives, self._name = collectives, name
@@ -91,6 +93,10 @@ class MpiGroup(dist.ProcessGroup):
     @property
     def group_name(self) -> Any:
         return self._name
+
+    def _get_backend(self, device: torch.device) -> Any:
+        """The group is its own backend, which `batch_isend_irecv` asks for from torch 2.14 on."""
+        return self if torch.device(device).type == "cpu" else super()._get_backend(device)
 
     def _operation(self, options: Any) -> tuple[str, float]:
         for name in OPERATIONS:
@@ -158,6 +164,13 @@ class MpiGroup(dist.ProcessGroup):
 
     def gather(self, outputs: Any, inputs: Any, opts: Any) -> _Work:  # type: ignore[override]
         return self._exchange({opts.rootRank: inputs[0]}, dict(enumerate(outputs[0])) if outputs else {})
+
+    def gather_single(self, output: Tensor, own: Tensor, opts: Any) -> _Work:
+        if self.rank() != opts.rootRank:
+            return self.gather([], [own], opts)
+        with _filling(output) as (flat,):
+            self.gather([flat.tensor_split(self.size())], [own], opts)
+        return _Work([output])
 
     def scatter(self, outputs: Any, inputs: Any, opts: Any) -> _Work:  # type: ignore[override]
         return self._exchange(dict(enumerate(inputs[0])) if inputs else {}, {opts.rootRank: outputs[0]})

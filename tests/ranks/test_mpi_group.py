@@ -60,6 +60,10 @@ def test_moving_data():
     assert torch.equal(own, rows.sum(0) if rank == 2 else rows[rank])
     dist.all_to_all_single(own, rows[rank])
     assert torch.equal(own, rows[:, 2 * rank : 2 * rank + 2].flatten())
+    if hasattr(dist, "gather_single"):  # from torch 2.14
+        whole = torch.empty(3, 6) if rank == 1 else None
+        dist.gather_single(rows[rank], whole, dst=1)
+        assert rank != 1 or torch.equal(whole, rows)
     objects = [None] * 3
     dist.all_gather_object(objects, "x" * rank)
     assert objects == ["", "x", "xx"]
