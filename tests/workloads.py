@@ -81,6 +81,27 @@ class Unused(Odd):
         return nn.Sequential(*super().model()[:3], nn.Linear(5, 3), Spare(self.routed))
 
 
+class AnyType(nn.Linear):
+    def forward(self, x):
+        return F.linear(x.double(), self.weight.double(), self.bias.double()).float()
+
+
+@dataclass
+class Mixed(Odd):
+    """Weights of three types, two of them within one block, and a channels-last convolution."""
+
+    def model(self):
+        convolution = nn.Conv2d(3, 5, 2).to(memory_format=torch.channels_last)
+        image = nn.Sequential(nn.Linear(7, 27), nn.Unflatten(1, (3, 3, 3)), convolution, nn.Flatten(), nn.Tanh())
+        doubles = nn.Sequential(AnyType(20, 11).double(), nn.Tanh(), nn.Linear(11, 5))
+        frozen = AnyType(5, 5).half().requires_grad_(False)
+        return nn.Sequential(image, doubles, frozen, AnyType(5, 5).double(), nn.Linear(5, 3))
+
+    def optimizer(self, model, lr):
+        """A fused kernel pairs a weight's elements with its gradient's by their place in memory."""
+        return torch.optim.AdamW(model.parameters(), lr=0.003, eps=1e-4, fused=True)
+
+
 @dataclass
 class DoubleGpt(Gpt):
     def model(self):

@@ -212,7 +212,10 @@ class Reference:
         self._restore("weights")
         sparse = isinstance(self.optimizer, torch.optim.SparseAdam)
         for name, each in self._parameters.items():
-            each.grad = gradients[name].to_sparse(1) if sparse and name in gradients else gradients.get(name)
+            gradient = gradients.get(name)
+            if gradient is not None and not each.is_contiguous():  # autograd would lay it out as the weight is
+                gradient = torch.empty_like(each).copy_(gradient)
+            each.grad = gradient.to_sparse(1) if sparse and gradient is not None else gradient
         for group, peak in zip(self.optimizer.param_groups, self._peak_lrs):
             group["lr"] = peak * lr_factor
         self.optimizer.step()

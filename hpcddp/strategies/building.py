@@ -59,8 +59,11 @@ def hollow_beyond(budget: int) -> Iterator[None]:
 
 
 def make_hollow(parameter: Tensor) -> Tensor:
-    """Move a parameter to the meta device, keeping its identity and so its ties. Returns the values that it had."""
-    return replace_values(parameter, torch.empty_like(parameter, device="meta"))
+    """Move a parameter to the meta device, keeping its identity and so its ties. Returns the values that it had.
+
+    It becomes row-major, the only layout that FSDP shards.
+    """
+    return replace_values(parameter, torch.empty_like(parameter, device="meta", memory_format=torch.contiguous_format))
 
 
 def replace_values(parameter: Tensor, values: Tensor) -> Tensor:

@@ -87,9 +87,13 @@ class Zero(Replicated):
     def build_optimizer(self) -> Optimizer:
         from torch.distributed.optim import ZeroRedundancyOptimizer
 
+        class OfAnyTypes(ZeroRedundancyOptimizer):
+            def _verify_same_dense_param_type(self) -> None:
+                """Only its optional buckets need one type. Without them it sends each parameter by itself."""
+
         whole = super().build_optimizer()
         groups = [dict(group) for group in whole.param_groups]
-        sharded = ZeroRedundancyOptimizer(groups, rebuilder(whole), **whole.defaults)  # type: ignore[arg-type]
+        sharded = OfAnyTypes(groups, rebuilder(whole), **whole.defaults)  # type: ignore[arg-type]
         self._local: Optimizer = sharded.optim
         owned = {id(each) for group in self._local.param_groups for each in group["params"]}
         self.optimized = {name for name in self.optimized if id(self.parameters[name]) in owned}

@@ -1,5 +1,6 @@
 """Weights, gradients and optimizer state sharded with FSDP2."""
 
+from collections import Counter, defaultdict
 from typing import Any
 
 import torch
@@ -22,6 +23,21 @@ def _own_memory(module: nn.Module, inputs: Any, output: Any) -> Any:
     return map_leaves(lambda tensor: tensor if tensor._base is None else tensor.clone(), output)
 
 
+def _unshardable(model: nn.Module, units: list[nn.Module]) -> dict[str, nn.Parameter]:
+    """What stays replicated. FSDP shards no scalar or integer tensor, and trains one type of weight in each unit."""
+    owners = {id(each): unit for unit in units for each in unit.parameters()}
+    whole, trained = {}, {}
+    sizes: defaultdict[nn.Module, Counter[torch.dtype]] = defaultdict(Counter)
+    for name, each in model.named_parameters():
+        if not each.dim() or not each.is_floating_point():
+            whole[name] = each
+        elif each.requires_grad:
+            trained[name] = each
+            sizes[owners.get(id(each), model)][each.dtype] += each.nbytes
+    main = {unit: types.most_common(1)[0][0] for unit, types in sizes.items()}
+    return whole | {name: each for name, each in trained.items() if each.dtype != main[owners.get(id(each), model)]}
+
+
 class Sharded(Strategy):
     sharded_gradients = True
 
@@ -31,16 +47,14 @@ class Sharded(Strategy):
             checkpoint_activations(self.backend, model)
         copy_from_first(self.channel, list(model.buffers()))
         buffers = {name: each.to(device) for name, each in model.named_buffers(remove_duplicate=False)}
-        # FSDP cannot shard a scalar or an integer tensor, so those stay replicated.
-        whole = {
-            name: each for name, each in model.named_parameters() if not each.dim() or not each.is_floating_point()
-        }
+        units = sharding_units(model)
+        whole = _unshardable(model, units)
         initial = {name: make_hollow(parameter) for name, parameter in model.named_parameters()}
         if group == self.job.size:
             mesh = init_device_mesh(device.type, (group,))
         else:
             mesh = init_device_mesh(device.type, (self.job.size // group, group), mesh_dim_names=("replica", "shard"))
-        for unit in sharding_units(model):
+        for unit in units:
             unit.register_forward_hook(_own_memory)
             fully_shard(unit, mesh=mesh, ignored_params=set(whole.values()))
         fully_shard(model, mesh=mesh, ignored_params=set(whole.values()))

@@ -24,7 +24,9 @@ class FlatReducer:
             sizes = [each.numel() for each in members.values()]
             self._buffers.append(torch.zeros(sum(sizes), dtype=dtype, device=next(iter(members.values())).device))
             for (name, parameter), part in zip(members.items(), self._buffers[-1].split(sizes)):
-                self._views[name] = part.view(parameter.shape)
+                # A fused optimizer pairs a weight with its gradient by place in memory, so both need one layout.
+                strides = torch.empty_like(parameter, device="meta").stride()
+                self._views[name] = part.as_strided(parameter.shape, strides)
                 parameter.register_post_accumulate_grad_hook(partial(self._move_in, name))
 
     def _move_in(self, name: str, parameter: Tensor) -> None:

@@ -163,6 +163,18 @@ def test_a_replay_cannot_acquit_what_the_reference_rejects(command, monkeypatch)
     assert result["findings"][0]["code"] == "wrong_gradient" and result["transient"] == []
 
 
+def test_the_reference_sees_a_gradient_in_another_layout_than_its_weight(command, monkeypatch):
+    finish = Strategy.finish_gradients
+
+    def in_row_major_order(self):
+        self.parameters["0.2.weight"].grad = self.parameters["0.2.weight"].grad.contiguous()
+        finish(self)
+
+    monkeypatch.setattr(Strategy, "finish_gradients", in_row_major_order)
+    (found,) = command("--workload tests.workloads:Mixed --steps 1 --reference 1", status=3)["findings"]
+    assert (found["code"], found["tensors"]) == ("wrong_update", ["0.2.weight"])
+
+
 @pytest.mark.parametrize("strategy", ["ddp", "zero1", "fsdp", "pipeline"])
 def test_reference_with_dropout_and_batch_statistics(command, strategy):
     flags = (

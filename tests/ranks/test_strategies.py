@@ -190,6 +190,16 @@ def test_the_workloads_own_optimizer(command, strategy):
     assert_matches(command, 1e-6, workloads.Grouped(), 8, 13, lambda model: workloads.Grouped().optimizer(model, 0.02))
 
 
+@every_strategy
+def test_weights_of_several_types_and_layouts(command, strategy):
+    flags = f"--workload tests.workloads:Mixed --strategy {strategy} --global-batch-size 13 --parity-every 2 --audit"
+    command(f"{flags} --steps 3 --reference 2")
+    command(f"{flags} --steps 6 --resume")
+    assert_matches(command, 1e-5, workloads.Mixed(), 6, 13, lambda model: workloads.Mixed().optimizer(model, None))
+    weights = hpcddp.load_weights(command.out)
+    assert {each.dtype for each in weights.values()} == {torch.float16, torch.float32, torch.float64}
+
+
 @pytest.mark.ranks(2)
 @every_strategy
 def test_bf16_is_autocast_over_fp32_weights(command, strategy):
