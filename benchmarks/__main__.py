@@ -225,7 +225,7 @@ def launches(scratch, ranks, rounds):
         "≤ 1.0",
         [each[0][0] for each in pairs],
         [each[1][0] for each in pairs],
-        note=memory,
+        note=memory if ranks > 2 else "",  # two ranks are lost in what else the machine does
     )
 
 

@@ -17,6 +17,10 @@ DEFAULT_CHECKPOINT_EVERY = "30m"
 DEFAULT_STALL_TIMEOUT = 600.0
 DEFAULT_STARTUP_TIMEOUT = 1200.0
 DEFAULT_SNAPSHOT_LIMIT = "8G"
+SCRIPT_OPTIONS = (  # those that `run` takes
+    "backend transport interface out cacheset compare_params parity_every cleanup snapshot_limit ignore_tensors audit "
+    "stall_timeout startup_timeout"
+)
 
 
 def _option(default: Any, group: str, help: str, *, least: float | None = None, above: float | None = None) -> Any:

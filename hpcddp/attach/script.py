@@ -6,7 +6,6 @@ import runpy
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from hpcddp.backends.environment import extracting_graphs
 from hpcddp.errors import UsageError
 from hpcddp.launch.job import Job
 from hpcddp.launch.logs import log
-from hpcddp.options import DEFAULT_STALL_TIMEOUT, Options, parse_interval, parse_patterns, parse_size
+from hpcddp.options import DEFAULT_STALL_TIMEOUT, SCRIPT_OPTIONS, Options, parse_interval, parse_patterns, parse_size
 from hpcddp.record import Record
 from hpcddp.recovery.stalls import watching
 from hpcddp.world import choose_backend, importing
@@ -67,7 +66,7 @@ def run_script(job: Job, options: Options, argv: list[str], is_module: bool) -> 
         garbage = choice.on_neuron and extracting_graphs()
         if not garbage:
             record.claim(options.out)
-            record.start("run", asdict(options), {"script": argv[0]})
+            record.start("run", {name: getattr(options, name) for name in SCRIPT_OPTIONS.split()}, {"script": argv[0]})
         with job.starting(options.startup_timeout), importing():
             job.progress.mark("importing torch", 0)
             from hpcddp.attach.loop import Settings

@@ -5,15 +5,11 @@ from typing import TYPE_CHECKING
 
 from hpcddp.cli.launched import launch, option_parser, options_from, show_help
 from hpcddp.errors import UsageError
-from hpcddp.options import Options
+from hpcddp.options import SCRIPT_OPTIONS, Options
 
 if TYPE_CHECKING:
     from hpcddp.launch.job import Job
 
-OPTIONS = (
-    "backend transport interface out cacheset compare_params parity_every cleanup snapshot_limit ignore_tensors audit "
-    "stall_timeout startup_timeout"
-)
 DESCRIPTION = """Run an unchanged torchrun-style script, checking parity on its optimizers' steps.
 
 Everything after the script is the script's own. With --transport mpi, its gloo process group runs over MPI."""
@@ -21,7 +17,7 @@ Everything after the script is the script's own. With --transport mpi, its gloo 
 
 def main(argv: list[str]) -> int:
     usage = "[mpirun -n N] hpcddp run [options] (SCRIPT | -m MODULE) [ARGS ...]"
-    parser = option_parser("run", DESCRIPTION, OPTIONS.split(), usage=usage)
+    parser = option_parser("run", DESCRIPTION, SCRIPT_OPTIONS.split(), usage=usage)
     parser.add_argument("-m", "--module", action="store_true", help="run a module, as python -m does")
     parser.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
 

@@ -47,7 +47,7 @@ CAUSES = {
     "bit_flip": (
         "An isolated bit flip: too few elements differ for a calculation to be the cause, so suspect the host's "
         "memory or device.",
-        "Resume from the last checkpoint with that host excluded, and run `hpcddp doctor` on it.",
+        "Run again with that host excluded, from the last checkpoint if there is one, and run `hpcddp doctor` on it.",
     ),
     "host_differs": (
         "All ranks of one host agree with each other and differ from the rest, so that host has other software, "

@@ -59,7 +59,7 @@ def _compare_tensors(a: Snapshot, b: Snapshot, rtol: float | None, atol: float |
         else:
             gap = measure(held["A"], held["B"])
             types = [dtype_of(data) for data in held.values()]
-            details = [f"{gap.unequal:,} of {held['A'].size:,} values"] if gap.unequal else []
+            details = [f"{gap.unequal:,} of {held['A'].size:,} values not identical"] if gap.unequal else []
             details += [f"{types[0]} in A, {types[1]} in B"] if types[0] != types[1] else []
             entry = Entry(name, "equal", "; ".join(details), gap.largest)
             measured.append((entry, gap, set(types)))

@@ -19,7 +19,7 @@ class Difference:
     changed: int = 0
     first: int = 0  # the flat index of the first changed element
     bits: int = 0  # in that element
-    values: tuple[float, float] = (0.0, 0.0)
+    values: tuple[str, str] = ("", "")
     largest: float = 0.0
     relative: float = 0.0  # the difference's norm over the reference's
     factor: float | None = None  # where one version is a multiple of the other
@@ -37,7 +37,7 @@ class Difference:
             return self.unlike
         if self.changed == 1:
             return (
-                f"element {self.first:,} of {self.elements:,} is {self.values[0]:.9g} against {self.values[1]:.9g} "
+                f"element {self.first:,} of {self.elements:,} is {self.values[0]} against {self.values[1]} "
                 f"({counted(self.bits, 'bit')} apart)"
             )
         if self.factor is not None:
@@ -50,6 +50,11 @@ class Difference:
 
 def _wide(flat: Tensor) -> Tensor:
     return torch.view_as_real(flat).double().reshape(-1) if flat.is_complex() else flat.double()
+
+
+def _in_full(element: Tensor) -> str:
+    """With enough digits to show a change in its last bit."""
+    return f"{element.item():.9g}" if element.is_floating_point() and element.itemsize <= 4 else str(element.item())
 
 
 def measure(found: Tensor | None, reference: Tensor | None) -> Difference:
@@ -69,7 +74,7 @@ def measure(found: Tensor | None, reference: Tensor | None) -> Difference:
         if len(changed) and not result.changed:
             index = int(changed[0])
             result.first, result.bits = at + index, int(np.unpackbits(flipped[index]).sum())
-            result.values = (_wide(one[index : index + 1])[0].item(), _wide(other[index : index + 1])[0].item())
+            result.values = (_in_full(one[index]), _in_full(other[index]))
         result.changed += len(changed)
         one, other = _wide(one), _wide(other)
         gap = one - other

@@ -56,6 +56,7 @@ def trace(topology: Topology, ledger: Ledger, clues: list[Clues], step: int, sin
             if each
         )
 
+    unchecked = step - (since or 0) > 1
     skip = f"--skip-steps {step} gets a resumed `train` run past this batch."
     if ranks := [rank for rank, each in enumerate(clues) if each.bad_inputs]:
         seen = f"It came in with the data ({samples(ranks, 'bad_inputs')})."
@@ -82,32 +83,47 @@ def trace(topology: Topology, ledger: Ledger, clues: list[Clues], step: int, sin
             f"The {'forward' if forward else 'backward'} pass on those samples left the range of numbers, as log(0), "
             "0/0 or the slope of sqrt at 0 do."
         )
-        return report(
-            "nan_origin", ranks, seen, cause, f"Run those samples alone under torch.autograd.detect_anomaly(). {skip}"
-        )
-    everyone = list(range(len(clues)))
-    if ranks or clues[0].audited:
-        seen = (
-            f"Every rank's own {'loss' if forward else 'gradient'} has it."
-            if ranks
-            else "Every rank's own gradient is finite."
-        )
-        cause = (
-            "No one rank or sample stands out, so the weights themselves have diverged or the arithmetic fails for all "
-            "data. The evidence is ambiguous if steps went unchecked, since it may have begun on one rank earlier."
-        )
-        return report(
-            "nan_everywhere",
-            everyone,
-            seen,
-            cause,
-            "Lower the learning rate, warm up or clip; --parity-every 1 finds the first bad step.",
-        )
+        advice = f"Run those samples alone under torch.autograd.detect_anomaly(). {skip}"
+        if unchecked and not any(0 < len(clues[rank].bad_outputs) < len(clues[rank].batch) for rank in ranks):
+            cause += (
+                " The evidence is ambiguous: no sample stands out and steps went unchecked, so the weights there may "
+                "have been bad already."
+            )
+            advice = f"Run again with --parity-every 1, which tells the two apart. {advice}"
+        return report("nan_origin", ranks, seen, cause, advice)
+    if ranks or clues[0].audited or not _in_gradients(keys):
+        seen, cause, advice = _on_every_rank(keys, clues, step)
+        if unchecked:
+            cause += " The evidence is ambiguous: steps went unchecked, so it may have begun earlier, on one rank."
+            advice += " --parity-every 1 finds the first bad step."
+        return report("nan_everywhere", list(range(len(clues))), seen, cause, advice)
     cause = "The evidence is ambiguous: the reduction has spread it, and the ranks' own gradients were not kept."
-    return report(
-        "nan_unknown",
-        holders,
-        "",
-        cause,
-        "Run again with --audit --parity-every 1, which names the rank where it begins.",
+    advice = "Run again with --audit --parity-every 1, which names the rank where it begins."
+    return report("nan_unknown", holders, "", cause, advice)
+
+
+def _in_gradients(keys: list[str]) -> bool:
+    return any(key.startswith("grads/") for key in keys)
+
+
+def _on_every_rank(keys: list[str], clues: list[Clues], step: int) -> tuple[str, str, str]:
+    """What was seen, its cause and the advice, where no rank stands out."""
+    if not step:
+        return "", "The model held it before the first update.", "Check its initialisation and the weights it loads."
+    if any(each.bad_loss or each.bad_gradients for each in clues):
+        return (
+            f"Every rank's own {'loss' if clues[0].bad_loss else 'gradient'} has it.",
+            "No one rank or sample stands out, so the weights have diverged or the arithmetic fails for all data.",
+            "Lower the learning rate, warm up or clip.",
+        )
+    if _in_gradients(keys):
+        return (
+            "Every rank's own gradient is finite.",
+            "It began in the reduction, or in code between that and the update.",
+            "Look for a sum that overflows 16 bits, a communication hook, or a division by a norm of zero.",
+        )
+    return (
+        "No gradient holds it.",
+        "The optimizer's update or a running statistic overflowed, or other code wrote those tensors.",
+        "Lower the learning rate or clip; with 16-bit weights, raise the optimizer's eps.",
     )

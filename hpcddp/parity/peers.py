@@ -236,5 +236,5 @@ class Peers:
         gap = measure(a, b)
         tolerance = atol + rtol * gap.scale
         status = "close" if (rtol or atol) and gap.largest <= tolerance else "different"
-        detail = f"{gap.unequal:,} of {a.size:,} values" if gap.unequal else "only in the sign of zero"
+        detail = f"{gap.unequal:,} of {a.size:,} values not identical" if gap.unequal else "only in the sign of zero"
         return Entry(name, status, detail, gap.largest, tolerance)

@@ -16,7 +16,7 @@ STRAGGLER = 1.25
 
 def curves(run: Run) -> Markup:
     if not run.metrics:
-        why = "No metrics were logged: either no step has finished, or the loop is a script's own (hpcddp run)."
+        why = "No metrics were logged: the run did not reach a logged step, or the loop is a script's own (hpcddp run)."
         return tag("section", tag("h2", "Training"), tag("p", why, class_="quiet"))
     marks = {number(finding.get("step")) for key in ("findings", "transient") for finding in run.findings(key)}
     marks = {step for step in marks if not math.isnan(step)}

@@ -205,6 +205,34 @@ def test_a_nan_is_traced_to_its_sample_between_checks(command, where, code, stra
     assert (found["code"], len(found["ranks"])) == (code, 1) and f"rank {found['ranks'][0]}: sample 17)" in found[
         "evidence"
     ]
+    assert "ambiguous" not in found["cause"]
     assert found["step"] > 1 and not (command.out / "checkpoints").exists() and not (command.out / "model.h5").exists()
     command(f"{flags} --steps {found['step'] + 1} --skip-steps {found['step']}", out="past")
     assert result_of(command.out)["skipped_steps"] == [[found["step"]] * 2]
+
+
+def test_a_nan_weight_between_checks_is_not_pinned_on_the_samples(command, monkeypatch):
+    begin = Strategy._begin
+
+    def corrupt(self):
+        if (self.steps, self.job.rank) == (3, 1):
+            self.parameters["3.bias"].data[0] = float("nan")
+        begin(self)
+
+    monkeypatch.setattr(Strategy, "_begin", corrupt)
+    (found,) = command("--workload tests.workloads:Odd --parity-every 1000", status=3)["findings"]
+    assert (found["code"], found["ranks"], found["step"]) == ("nan_origin", [1], 4)
+    assert "weights there may have been bad already" in found["cause"] and "--parity-every 1" in found["advice"]
+
+
+@dataclass
+class BornBad(workloads.Odd):
+    def model(self):
+        model = super().model()
+        model[3].bias.data[0] = float("nan")
+        return model
+
+
+def test_a_nan_in_the_initial_weights(command):
+    (found,) = command("--workload tests.ranks.test_faults:BornBad", status=3)["findings"]
+    assert (found["step"], found["tensors"]) == (0, ["3.bias"]) and "before the first update" in found["cause"]

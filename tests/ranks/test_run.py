@@ -1,5 +1,7 @@
 """`hpcddp run` on scripts that are neither faulty nor typical."""
 
+import json
+
 import pytest
 
 from hpcddp.attach import lockstep
@@ -27,6 +29,27 @@ def test_arguments_and_exit_status_are_the_scripts_own(command, script):
 def test_a_module_that_never_steps_is_told_so(command):
     result = command("run -m tests.faults.common")
     assert "no step was checked" in command.output and result["checks"]["replicas"]["status"] == "not_applicable"
+
+
+def test_only_the_options_that_apply_to_a_script_are_recorded(command):
+    command("run --audit -m tests.faults.common")
+    options = json.loads((command.out / "config.json").read_text())["options"]
+    assert options["audit"] is True and "lr" not in options
+
+
+@pytest.mark.parametrize(
+    "fault, cause",
+    [
+        ("before_step=lambda step: step == 2 and model.module.head.bias.grad.fill_(torch.nan)", "in the reduction"),
+        ("before_step=lambda step: step == 2 and model.module.head.bias.data.fill_(torch.inf)", "other code wrote"),
+    ],
+    ids=["gradient", "weight"],
+)
+def test_a_nan_on_all_ranks_after_backward_is_not_blamed_on_the_data(command, script, fault, cause):
+    text = DDP + f"try:\n    train(model, sgd(model.parameters()), {fault})\nfinally:\n    {END}"
+    found = command("run --parity-every 1 --audit", script(text), status=3)["findings"][0]
+    assert found["code"] == "nan_everywhere" and cause in found["cause"]
+    assert "ambiguous" not in found["cause"] and "--parity-every" not in found["advice"]
 
 
 def test_a_script_cannot_swallow_a_parity_failure(command, script):

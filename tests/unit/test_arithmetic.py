@@ -14,6 +14,7 @@ from hpcddp.data.order import samples_at
 from hpcddp.errors import UsageError
 from hpcddp.parity import interval
 from hpcddp.parity.audit import checksum
+from hpcddp.parity.difference import measure
 from hpcddp.parity.digests import fingerprint
 from hpcddp.parity.inventory import Inventory, Summary
 from hpcddp.placement import Names, Piece, as_peers
@@ -139,6 +140,15 @@ def test_the_automatic_interval_stays_inside_its_budget(monkeypatch):
         assert (
             checked[0] == 1 and checked[-1] - checked[-2] == chooser.steps == wanted and cost / wanted < interval.BUDGET
         )
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64, torch.bfloat16, torch.float32, torch.float64])
+def test_a_flip_of_the_last_bit_shows_in_the_printed_values(dtype):
+    reference = torch.full((3,), 2_000_000_000).to(dtype)
+    flipped = reference.clone()
+    flipped.view(torch.uint8)[0] ^= 1
+    found, wanted = measure(flipped, reference).values
+    assert found != wanted
 
 
 def test_too_many_tensors_are_refused(monkeypatch):

@@ -136,7 +136,7 @@ class TestOneFile:
         status, found = compare(path)
         entry = found["tensors"]["weights/w"]
         assert (status, entry["ranks"], entry["hosts"]) == (3, [culprit], [f"node{culprit // 2}"])
-        assert 0 < entry["difference"] < 1e-7 and entry["detail"] == "1 of 35 values"
+        assert 0 < entry["difference"] < 1e-7 and entry["detail"] == "1 of 35 values not identical"
         assert main(["compare", str(path)]) == 3
         assert capsys.readouterr().out.endswith(f"1 of 5 tensors failed, at rank {culprit} on node{culprit // 2}\n")
 
@@ -184,7 +184,7 @@ class TestOneFile:
         path = write_snapshot(tmp_path / "a.h5", [GOOD, GOOD, bad, GOOD], keep=([0, 2], ["weights/w"]))
         failed = {name: (e["ranks"], e["detail"]) for name, e in compare(path)[1]["tensors"].items() if e["ranks"]}
         assert failed == {
-            "weights/w": ([2], "35 of 35 values"),
+            "weights/w": ([2], "35 of 35 values not identical"),
             "grads/w": ([2], "by digest"),
             "grads/b": ([2], "NaN or inf"),
         }
@@ -308,7 +308,7 @@ class TestTwoFiles:
         zeros = np.zeros(shape, np.float32)
         assert max(zeros[index].size for index in stored.slabs(shape)) <= 8
         _, found = against({"weights/w": zeros}, {"weights/w": zeros + 1})
-        assert found["tensors"]["weights/w"]["detail"] == f"{zeros.size} of {zeros.size} values"
+        assert found["tensors"]["weights/w"]["detail"] == f"{zeros.size} of {zeros.size} values not identical"
 
 
 def test_odd_tensors_print_on_one_line(tmp_path, capsys):
