@@ -47,6 +47,5 @@ def sgd(lr=0.01, **settings):
 
 def largest_gap(weights, model):
     """Between a state_dict's parameters and a model's."""
-    return max(
-        (weights[name] - each).abs().max().item() for name, each in model.named_parameters(remove_duplicate=False)
-    )
+    named = model.named_parameters(remove_duplicate=False)
+    return max((weights[name] - each).abs().max().item() for name, each in named if each.numel())

@@ -60,6 +60,18 @@ class Grouped(Odd):
         return torch.optim.Adagrad(groups, lr=lr or 0.01, initial_accumulator_value=0.1)
 
 
+@dataclass
+class OwnKernel(Odd):
+    """Its optimizer calls an operation that has no rule for sharded tensors."""
+
+    def optimizer(self, model, lr):
+        halve = torch.library.custom_op("tests::halve", lambda x: x / 2, mutates_args=(), schema="(Tensor x) -> Tensor")
+        halve.register_fake(torch.empty_like)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        optimizer.register_step_post_hook(lambda *_: halve(model[3].weight.grad))
+        return optimizer
+
+
 class Spare(nn.Module):
     """Has a parameter that nothing uses, a scalar one, and one that only some batches use."""
 
@@ -100,6 +112,24 @@ class Mixed(Odd):
     def optimizer(self, model, lr):
         """A fused kernel pairs a weight's elements with its gradient's by their place in memory."""
         return torch.optim.AdamW(model.parameters(), lr=0.003, eps=1e-4, fused=True)
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.nothing = nn.LSTM(5, 5, 2, batch_first=True), nn.Parameter(torch.zeros(0))
+
+    def forward(self, x):
+        return self.lstm(torch.stack([x, 2 * x], 1))[0][:, -1] + self.nothing.sum()
+
+
+@dataclass
+class SelfReading(Odd):
+    """A constructor that reads its weights, a layer that holds weak references to its own, and an empty weight."""
+
+    def model(self):
+        orthogonal = nn.utils.parametrizations.orthogonal(nn.Linear(5, 5))
+        return nn.Sequential(block(7, 13), block(13, 5), Recurrent(), orthogonal, nn.Linear(5, 3))
 
 
 @dataclass

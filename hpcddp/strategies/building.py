@@ -1,8 +1,10 @@
 """Building a model without exhausting the node, and refusing one that cannot fit its devices."""
 
+import re
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +14,7 @@ from torch.optim import Optimizer
 from hpcddp.backends.base import host_memory
 from hpcddp.errors import UsageError, counted, format_bytes
 from hpcddp.launch.channel import Channel
+from hpcddp.launch.logs import log
 from hpcddp.strategies.plan import Plan
 from hpcddp.tensors import as_array, to_host
 from hpcddp.world import World
@@ -69,7 +72,10 @@ def make_hollow(parameter: Tensor) -> Tensor:
 def replace_values(parameter: Tensor, values: Tensor) -> Tensor:
     other = nn.Parameter(values, parameter.requires_grad)
     vars(other).update(vars(parameter))
-    torch.utils.swap_tensors(parameter, other)
+    if weakref.getweakrefs(parameter):  # a recurrent layer's; swap_tensors would refuse, though they stay valid
+        torch._C._swap_tensor_impl(parameter, other)
+    else:
+        torch.utils.swap_tensors(parameter, other)
     return other.detach()
 
 
@@ -79,8 +85,7 @@ def build_model(world: World, model: nn.Module | Callable[[], nn.Module], plan: 
     builders = job.topology.machine_ranks if plan.split.strategy in ("ddp", "zero1") else 1
     whole_here = world.rank == 0 or plan.split.strategy in ("ddp", "zero1")
     room, generator = int(0.9 * host_memory()) // builders, torch.get_rng_state()
-    with job.progress.long("building the model"):
-        built = model if isinstance(model, nn.Module) else _build(model, min(room, _TRIAL_BYTES) * whole_here)
+    built = model if isinstance(model, nn.Module) else _first_build(world, model, min(room, _TRIAL_BYTES) * whole_here)
     job.channel.together(lambda: _check_model(world, built, plan))
     weights = sum(parameter.nbytes for parameter in built.parameters())
     if factory is not None and whole_here and _is_hollow(built) and weights <= room:
@@ -104,11 +109,42 @@ def build_model(world: World, model: nn.Module | Callable[[], nn.Module], plan: 
     return model
 
 
+class _ReadsWeights(Exception):
+    pass
+
+
+def _first_build(world: World, factory: Callable[[], nn.Module], budget: int) -> nn.Module:
+    """A constructor that reads its weights' values cannot run hollow, so it gets the rank's share of the node."""
+    job, generator = world._job, torch.get_rng_state()
+    share = int(0.9 * host_memory()) // job.topology.machine_ranks
+
+    def build() -> tuple[nn.Module, bool]:
+        with job.progress.long("building the model"):
+            with suppress(_ReadsWeights):
+                return _build(factory, budget), False
+            torch.set_rng_state(generator)
+            try:
+                return _build(factory, share), True
+            except _ReadsWeights as error:
+                raise UsageError(
+                    f"building the model reads its weights' values ({error}), so every rank must build it whole, and "
+                    f"it is larger than a rank's {format_bytes(share)} of host memory. Skip that code for a weight "
+                    "whose is_meta is true."
+                ) from error
+
+    model, whole = job.channel.together(build)
+    if job.channel.any(whole and not budget):
+        log.info("building the model reads its weights' values, so every rank builds it whole before it is split")
+    return model
+
+
 def _build(factory: Callable[[], nn.Module], budget: int) -> nn.Module:
     try:
         with hollow_beyond(budget):
             model = factory()
-    except RuntimeError as error:
+    except (RuntimeError, TypeError) as error:
+        if re.search(r"\bmeta\b", str(error), re.IGNORECASE):
+            raise _ReadsWeights(str(error).partition("\n")[0]) from error
         if "can't allocate memory" not in str(error):
             raise
         with torch.device("meta"):  # only to say how much it needs

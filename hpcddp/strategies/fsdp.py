@@ -1,6 +1,8 @@
 """Weights, gradients and optimizer state sharded with FSDP2."""
 
+import re
 from collections import Counter, defaultdict
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor.experimental import implicit_replication
 
+from hpcddp.errors import UsageError
 from hpcddp.placement import Piece, place
 from hpcddp.strategies.base import Strategy
 from hpcddp.strategies.blocks import checkpoint_activations, sharding_units
@@ -24,12 +27,12 @@ def _own_memory(module: nn.Module, inputs: Any, output: Any) -> Any:
 
 
 def _unshardable(model: nn.Module, units: list[nn.Module]) -> dict[str, nn.Parameter]:
-    """What stays replicated. FSDP shards no scalar or integer tensor, and trains one type of weight in each unit."""
+    """What stays replicated. FSDP shards no scalar, empty or integer tensor, and trains one type in each unit."""
     owners = {id(each): unit for unit in units for each in unit.parameters()}
     whole, trained = {}, {}
     sizes: defaultdict[nn.Module, Counter[torch.dtype]] = defaultdict(Counter)
     for name, each in model.named_parameters():
-        if not each.dim() or not each.is_floating_point():
+        if not (each.dim() and each.numel() and each.is_floating_point()):
             whole[name] = each
         elif each.requires_grad:
             trained[name] = each
@@ -105,8 +108,15 @@ class Sharded(Strategy):
         self.scale_gradients(self.scale(totals, self.data_size))  # both left the mean
 
     def update(self) -> None:
-        if self._mixed:
-            with implicit_replication():
+        try:
+            with implicit_replication() if self._mixed else nullcontext():
                 super().update()
-        else:
-            super().update()
+        except RuntimeError as error:
+            if not re.search("[Ss]harding (propagation|strategy)", str(error)):
+                raise
+            reason = re.split(r"\.\s|\.$|\n", str(error))[0]
+            raise UsageError(
+                f"{self.optimizer_class.__name__}, as it is set up, uses an operation that torch cannot run on sharded "
+                f"weights ({reason}). Use --strategy zero1, which keeps each weight whole, or another optimizer, such "
+                "as AdamW."
+            ).on_every_rank() from error

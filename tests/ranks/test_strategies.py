@@ -200,6 +200,25 @@ def test_weights_of_several_types_and_layouts(command, strategy):
     assert {each.dtype for each in weights.values()} == {torch.float16, torch.float32, torch.float64}
 
 
+@pytest.mark.parametrize("strategy", ["fsdp", "pipeline"])
+def test_layers_that_resist_being_built_hollow(command, strategy):
+    command(f"--workload tests.workloads:SelfReading --strategy {strategy} --global-batch-size 13 --steps 5 {SGD}")
+    assert_matches(command, 1e-6, workloads.SelfReading(), 5, 13, oracle.sgd())
+    assert command.output.count("every rank builds it whole") == 1
+
+
+def test_an_optimizer_that_cannot_work_on_shards_is_named(command):
+    command("--workload tests.workloads:OwnKernel --strategy fsdp", status=2)
+    assert command.output.count("Use --strategy zero1") == 1 and "Traceback" not in command.output
+    command(f"--workload tests.workloads:OwnKernel --strategy zero1 --steps 1 {QUICK}")
+
+
+def test_a_model_that_reads_its_weights_and_is_too_large_for_that(command, monkeypatch):
+    monkeypatch.setattr("hpcddp.strategies.building.host_memory", lambda: 100)
+    command("--workload tests.workloads:SelfReading --strategy fsdp", status=2)
+    assert command.output.count("Skip that code for a weight whose is_meta") == 1 and "Traceback" not in command.output
+
+
 @pytest.mark.ranks(2)
 @every_strategy
 def test_bf16_is_autocast_over_fp32_weights(command, strategy):
