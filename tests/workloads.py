@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.utils import prune
 from torch.utils.data import ChainDataset, Dataset, TensorDataset, default_collate
 
 from hpcddp.workloads.discriminator import Discriminator
@@ -130,6 +131,90 @@ class SelfReading(Odd):
     def model(self):
         orthogonal = nn.utils.parametrizations.orthogonal(nn.Linear(5, 5))
         return nn.Sequential(block(7, 13), block(13, 5), Recurrent(), orthogonal, nn.Linear(5, 3))
+
+
+@dataclass
+class Hooked(Odd):
+    """Gradient hooks that scale one weight and mask a row of another."""
+
+    def model(self):
+        def mask(parameter):
+            parameter.grad[0] = 0
+
+        model = super().model()
+        model[1][0].weight.register_hook(lambda gradient: gradient / 10)
+        model[5].weight.register_post_accumulate_grad_hook(mask)
+        return model
+
+
+class Shrinking(torch.optim.SGD):
+    def __init__(self, params, shrink=0.0, **settings):
+        super().__init__(params, **settings)
+        self.shrink, self.count = shrink, sum(len(group["params"]) for group in self.param_groups)
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        parameters = [each for group in self.param_groups for each in group["params"]]
+        for index in range(self.count):
+            parameters[index].mul_(1 - self.shrink)
+        super().step(closure)
+
+
+@dataclass
+class OwnOptimizer(Odd):
+    """An optimizer with a setting outside its defaults, and a hook that clamps the weights."""
+
+    clamp: bool = True
+
+    def optimizer(self, model, lr):
+        def clamp(*_):
+            for parameter in model.parameters():
+                parameter.data.clamp_(-0.2, 0.2)
+
+        optimizer = Shrinking(model.parameters(), shrink=0.01, lr=0.01, momentum=0.9)
+        if self.clamp:
+            optimizer.register_step_post_hook(clamp)
+        return optimizer
+
+
+@dataclass
+class Derived(Odd):
+    """Layers that compute their weight before each call, with buffers made from it."""
+
+    def model(self):
+        model = super().model()
+        prune.random_unstructured(model[0][0], "weight", 0.5)
+        nn.utils.spectral_norm(model[1][0])
+        nn.utils.parametrizations.spectral_norm(model[3])
+        return model
+
+
+class Insistent(torch.optim.SGD):
+    def __init__(self, params, rate):
+        super().__init__(params, lr=rate)
+
+
+@dataclass
+class Fragile(Odd):
+    """Each kind trains in one process, and holds something that some strategy cannot keep."""
+
+    kind: str = ""
+
+    def model(self):
+        model = nn.Sequential(block(7, 5), block(5, 5), block(5, 5), nn.Linear(5, 3))
+        weight = model[1][0].weight
+        if self.kind == "memory":
+            model[2][0].weight = nn.Parameter(weight.t())
+        elif self.kind == "hook":
+            model.register_forward_hook(lambda module, inputs, output: 2 * output)
+        elif self.kind == "view":
+            model[2].transposed = weight.t()
+        elif self.kind == "borrowed":
+            model[3].register_forward_pre_hook(lambda module, inputs: inputs[0] @ model[1][0].weight)
+        return model
+
+    def optimizer(self, model, lr):
+        return Insistent(model.parameters(), 0.01)
 
 
 @dataclass

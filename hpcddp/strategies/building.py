@@ -15,6 +15,7 @@ from hpcddp.backends.base import host_memory
 from hpcddp.errors import UsageError, counted, format_bytes
 from hpcddp.launch.channel import Channel
 from hpcddp.launch.logs import log
+from hpcddp.strategies.hazards import check_gradient_hooks, check_shared_memory, check_step_hooks, release_derived
 from hpcddp.strategies.plan import Plan
 from hpcddp.tensors import as_array, to_host
 from hpcddp.world import World
@@ -76,7 +77,15 @@ def replace_values(parameter: Tensor, values: Tensor) -> Tensor:
         torch._C._swap_tensor_impl(parameter, other)
     else:
         torch.utils.swap_tensors(parameter, other)
+    attach_gradient_hooks(parameter, parameter)  # autograd's side of them left with the old values
     return other.detach()
+
+
+def attach_gradient_hooks(source: Tensor, target: Tensor) -> None:
+    if source._backward_hooks:
+        target._backward_hooks = source._backward_hooks
+    if source._post_accumulate_grad_hooks:
+        target._post_accumulate_grad_hooks = source._post_accumulate_grad_hooks
 
 
 def build_model(world: World, model: nn.Module | Callable[[], nn.Module], plan: Plan) -> nn.Module:
@@ -93,15 +102,19 @@ def build_model(world: World, model: nn.Module | Callable[[], nn.Module], plan: 
         with job.progress.long("building the model"):
             built = factory()
 
-    def check_whole() -> None:
+    def check_built() -> None:
         if whole_here and _is_hollow(built):
             raise UsageError(
                 f"the model's weights ({format_bytes(weights)}) are on the meta device, or too large for "
                 f"{counted(builders, 'rank')} to build in this node's {format_bytes(host_memory())} of host memory. "
                 "Return a model with real weights; under --strategy fsdp only rank 0 holds it whole."
             )
+        check_gradient_hooks(built, plan.split.strategy)
+        check_shared_memory(built, plan.split.strategy, world._backend)
+        if plan.split.strategy in ("fsdp", "pipeline") or not world._backend.on_host:
+            release_derived(built)
 
-    job.channel.together(check_whole)
+    job.channel.together(check_built)
     model = built
     signature = [(name, tuple(each.shape), each.dtype, each.requires_grad) for name, each in _named_tensors(model)]
     expected = job.channel.broadcast(signature)
@@ -175,7 +188,9 @@ def _check_model(world: World, model: nn.Module, plan: Plan) -> None:
         raise UsageError("the model has no parameter that requires a gradient; unfreeze at least one.")
     weights = sum(parameter.nbytes for parameter in model.parameters())
     trained = sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
-    defaults = make_optimizer(plan, model).defaults
+    optimizer = make_optimizer(plan, model)
+    check_step_hooks(optimizer, plan.split.strategy, world._backend)
+    defaults = optimizer.defaults
     state = trained * (2 if "betas" in defaults else 1 if defaults.get("momentum") else 0)
     needs = memory_needs(weights, trained, state, world.size, plan.split.shard_size, plan.split.stages)
     strategy, capacity = plan.split.strategy, world._backend.capacity()
@@ -243,5 +258,7 @@ def from_first(channel: Channel, tensor: Tensor) -> Tensor:
 def copy_from_first(channel: Channel, tensors: list[Tensor]) -> None:
     for tensor in tensors:
         values = from_first(channel, tensor)
-        if channel.rank:
+        if tensor.is_meta:  # a buffer made from a hollow weight, such as a pruning mask
+            torch.utils.swap_tensors(tensor, values)
+        elif channel.rank:
             tensor.detach().copy_(values)

@@ -1,7 +1,7 @@
 """Data parallelism with whole replicas: `ddp`, and `zero1`, which shards the optimizer's state."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -14,7 +14,8 @@ from torch.optim import Optimizer
 from hpcddp.placement import Piece, state_pieces
 from hpcddp.strategies.base import Strategy
 from hpcddp.strategies.blocks import checkpoint_activations
-from hpcddp.strategies.building import copy_from_first
+from hpcddp.strategies.building import attach_gradient_hooks, copy_from_first
+from hpcddp.strategies.rebuilding import copy_step_hooks, rebuilder
 from hpcddp.strategies.reducer import FlatReducer
 from hpcddp.tensors import call
 
@@ -66,21 +67,17 @@ class Replicated(Strategy):
 
 
 def move_keeping_ties(model: torch.nn.Module, aliases: dict[str, list[str]], device: torch.device) -> None:
-    """Moving to XLA makes a new parameter for each name, which would untie them."""
+    """Moving to XLA makes a new parameter for each name, which would untie them and drop their hooks."""
+    before = dict(model.named_parameters())
     model.to(device)
     parameters = dict(model.named_parameters(remove_duplicate=False))
+    for name, old in before.items():
+        if parameters[name] is not old:
+            attach_gradient_hooks(old, parameters[name])
     for name, others in aliases.items():
         for other in others if name in parameters else ():
             owner, _, attribute = other.rpartition(".")
             setattr(model.get_submodule(owner), attribute, parameters[name])
-
-
-def rebuilder(whole: Optimizer) -> Callable[..., Optimizer]:
-    """A function that builds an optimizer like this one over other parameter groups, which bring their settings."""
-    accepted = inspect.signature(type(whole)).parameters
-    takes_any = any(each.kind is each.VAR_KEYWORD for each in accepted.values())
-    settings = {name: value for name, value in whole.defaults.items() if takes_any or name in accepted}
-    return lambda params, **_: type(whole)(params, **settings)
 
 
 class Zero(Replicated):
@@ -94,6 +91,7 @@ class Zero(Replicated):
         whole = super().build_optimizer()
         groups = [dict(group) for group in whole.param_groups]
         sharded = OfAnyTypes(groups, rebuilder(whole), **whole.defaults)  # type: ignore[arg-type]
+        copy_step_hooks(whole, sharded)
         self._local: Optimizer = sharded.optim
         owned = {id(each) for group in self._local.param_groups for each in group["params"]}
         self.optimized = {name for name in self.optimized if id(self.parameters[name]) in owned}

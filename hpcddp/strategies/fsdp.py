@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch.distributed.tensor.experimental import implicit_replication
 
 from hpcddp.errors import UsageError
 from hpcddp.placement import Piece, place
-from hpcddp.strategies.base import Strategy
+from hpcddp.strategies.base import Batch, Strategy
 from hpcddp.strategies.blocks import checkpoint_activations, sharding_units
 from hpcddp.strategies.building import copy_from_first, from_first, make_hollow
 from hpcddp.strategies.reducer import FlatReducer
@@ -90,6 +91,18 @@ class Sharded(Strategy):
         with torch.no_grad():
             parameter: Any = self.parameters[name]
             return layout.like("weights", name, parameter if layout.shape is None else parameter.to_local())
+
+    def run(self, batches: Sequence[Batch], first: int) -> None:
+        try:
+            super().run(batches, first)
+        except RuntimeError as error:
+            if "mixed torch.Tensor and DTensor" not in str(error):
+                raise
+            raise UsageError(
+                "the model or its loss uses a block's weight outside that block's forward(), where fsdp holds only a "
+                "shard of it. Make it an attribute of the module that uses it too (self.weight = block.weight), or "
+                "use --strategy zero1."
+            ) from error
 
     def predict(self, inputs: Any) -> Any:
         output = super().predict(inputs)

@@ -17,7 +17,8 @@ from hpcddp.placement import Piece, state_pieces
 from hpcddp.strategies.base import Strategy
 from hpcddp.strategies.blocks import checkpoint_activations, find_blocks, sharding_units
 from hpcddp.strategies.building import copy_from_first, from_first, make_hollow, replace_values
-from hpcddp.strategies.ddp import Replicated, rebuilder
+from hpcddp.strategies.ddp import Replicated
+from hpcddp.strategies.rebuilding import rebuilder
 
 
 def _row_shard(strategy: Strategy, kind: str, name: str, shard: Tensor) -> Piece:
@@ -112,11 +113,14 @@ class LazyZero(LazyReplicated):
             for parameter, shard in zip(outer["params"], inner["params"])
         }
         self._gradients: dict[str, Tensor] = {}
-        self._rehearsing = False
+        self._rehearsing = self._unscaled = False
         self._local.register_step_pre_hook(lambda *_: self._reduced())
         return sharded
 
     def _reduced(self) -> None:
+        if not self._unscaled:  # a subclass's call of super().step() runs the hooks again
+            return
+        self._unscaled = False
         self._gradients = {name: shard.grad for name, shard in self._shards.items() if shard.grad is not None}
         self.scale_gradients(self.scale(self.totals, self.data_size))  # it left the mean
         if self._rehearsing:
@@ -126,6 +130,7 @@ class LazyZero(LazyReplicated):
     def update(self) -> None:
         self.fill_missing()
         self.backend.all_reduce([self.totals])
+        self._unscaled = True
         self.optimizer.step()
         for parameter in self.parameters.values():
             parameter.grad = None  # unreduced, and not worth an output of the graph

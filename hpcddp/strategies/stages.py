@@ -32,6 +32,11 @@ def _layers(model: nn.Module, plan: Plan) -> list[nn.Module]:
             f"a pipeline cannot split {type(model).__name__}, which is no plain nn.Sequential. Add a layers(model) "
             "method that lists the modules in the order that they run, or use --strategy fsdp."
         )
+    if plan.layers is None and (model._forward_pre_hooks or model._forward_hooks or model._backward_hooks):
+        raise UsageError(
+            "the model itself has a hook, which would never run: a pipeline calls only its layers. Move the hook to "
+            "the first or last layer, or use --strategy fsdp."
+        )
     layers = list(model if plan.layers is None else plan.layers(model))  # type: ignore[arg-type]
     own = {id(parameter) for parameter in model.parameters()}
     for index, layer in enumerate(layers):

@@ -207,6 +207,42 @@ def test_layers_that_resist_being_built_hollow(command, strategy):
     assert command.output.count("every rank builds it whole") == 1
 
 
+@pytest.mark.parametrize("strategy", ["ddp", "zero1", "pipeline"])
+def test_gradient_hooks_still_run(command, strategy):
+    command(f"--workload tests.workloads:Hooked --strategy {strategy} --global-batch-size 13 --steps 5 {SGD} {QUICK}")
+    assert_matches(command, 1e-6, workloads.Hooked(), 5, 13, oracle.sgd())
+    assert command.output.count("1.0.weight has a gradient hook") == 1
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "zero1", "fsdp"])
+def test_an_optimizer_keeps_its_hooks_and_attributes(command, strategy):
+    command(f"--workload tests.workloads:OwnOptimizer --strategy {strategy} --global-batch-size 13 --steps 5 {QUICK}")
+    workload = workloads.OwnOptimizer()
+    assert_matches(command, 1e-6, workload, 5, 13, lambda model: workload.optimizer(model, None))
+
+
+@pytest.mark.parametrize("strategy, pieces", [("fsdp", None), ("pipeline", [4, 4, 4])])
+def test_pruned_and_normalised_weights(command, strategy, pieces):
+    command(f"--workload tests.workloads:Derived --strategy {strategy} --global-batch-size 12 --steps 5 {SGD} {QUICK}")
+    assert_matches(command, 1e-6, workloads.Derived(), 5, 12, oracle.sgd(), pieces=pieces)
+
+
+@pytest.mark.parametrize(
+    "flags, message",
+    [
+        ("Hooked --strategy fsdp", "1.0.weight has a gradient hook, which would never run"),
+        ("Fragile --kind hook --strategy pipeline", "the model itself has a hook"),
+        ("Fragile --kind memory --strategy fsdp", "1.0.weight and 2.0.weight are two parameters in the same memory"),
+        ("Fragile --kind view --strategy pipeline", "2.transposed was computed from a parameter"),
+        ("Fragile --kind borrowed --strategy fsdp", "uses a block's weight outside that block's forward()"),
+        ("Fragile --strategy zero1", "Insistent cannot be built again"),
+    ],
+)
+def test_what_a_strategy_cannot_keep_is_refused(command, flags, message):
+    command(f"--workload tests.workloads:{flags}", status=2)
+    assert command.output.count(message) == 1 and "Traceback" not in command.output
+
+
 def test_an_optimizer_that_cannot_work_on_shards_is_named(command):
     command("--workload tests.workloads:OwnKernel --strategy fsdp", status=2)
     assert command.output.count("Use --strategy zero1") == 1 and "Traceback" not in command.output

@@ -82,6 +82,20 @@ def test_parameter_groups_and_frozen_layers(train, strategy):
     assert_matches(train, 1e-6, workload, 4, 8, lambda model: workload.optimizer(model, 0.02))
 
 
+@pytest.mark.parametrize("strategy", ["ddp", "zero1"])
+def test_gradient_hooks_move_to_the_device(train, strategy):
+    train(f"--workload tests.workloads:Hooked --strategy {strategy} --global-batch-size 8 --steps 4 {SGD}")
+    assert_matches(train, 1e-5, workloads.Hooked(), 4, 8, oracle.sgd())
+
+
+@pytest.mark.parametrize("strategy", ["zero1", "fsdp"])
+def test_an_optimizer_keeps_its_attributes(train, strategy):
+    torch.optim.SGD([torch.zeros(1)])  # from here on, torch runs step hooks in the subclass's super().step() too
+    train(f"--workload tests.workloads:OwnOptimizer --no-clamp --strategy {strategy} --global-batch-size 8 --steps 4")
+    workload = workloads.OwnOptimizer(clamp=False)
+    assert_matches(train, 1e-5, workload, 4, 8, lambda model: workload.optimizer(model, None))
+
+
 def test_fsdp_recomputes_a_sequence_of_sharded_layers(train):
     train(f"--workload tests.xla.models:Wide --strategy fsdp --steps 3 {SGD} --activation-checkpointing --eval-every 0")
     assert_matches(train, 1e-6, models.Wide(), 3, 8, oracle.sgd())
@@ -167,6 +181,8 @@ def test_a_step_is_one_execution_of_a_graph_that_is_already_compiled(train, monk
         ("--precompile", "--precompile is for the xla backend on Trainium"),
         ("--strategy zero1 --workload tests.workloads:Unused", "is a scalar, which torch_xla cannot shard"),
         ("--strategy fsdp --workload tests.workloads:Odd --double", "takes only float32 weights"),
+        ("--strategy zero1 --workload tests.workloads:OwnOptimizer", "the optimizer has a step hook"),
+        ("--workload tests.workloads:Fragile --kind memory", "two parameters in the same memory"),
     ],
 )
 def test_refusals(train, words, message):
