@@ -20,7 +20,7 @@ DEFAULT_SNAPSHOT_LIMIT = "8G"
 SCRIPT_OPTIONS = (  # those that `run` takes
     "backend transport interface out cacheset compare_params parity_every cleanup snapshot_limit ignore_tensors audit "
     "stall_timeout startup_timeout"
-)
+).split()
 
 
 def _option(default: Any, group: str, help: str, *, least: float | None = None, above: float | None = None) -> Any:

@@ -66,7 +66,7 @@ def run_script(job: Job, options: Options, argv: list[str], is_module: bool) -> 
         garbage = choice.on_neuron and extracting_graphs()
         if not garbage:
             record.claim(options.out)
-            record.start("run", {name: getattr(options, name) for name in SCRIPT_OPTIONS.split()}, {"script": argv[0]})
+            record.start("run", {name: getattr(options, name) for name in SCRIPT_OPTIONS}, {"script": argv[0]})
         with job.starting(options.startup_timeout), importing():
             job.progress.mark("importing torch", 0)
             from hpcddp.attach.loop import Settings

@@ -17,7 +17,7 @@ Everything after the script is the script's own. With --transport mpi, its gloo 
 
 def main(argv: list[str]) -> int:
     usage = "[mpirun -n N] hpcddp run [options] (SCRIPT | -m MODULE) [ARGS ...]"
-    parser = option_parser("run", DESCRIPTION, SCRIPT_OPTIONS.split(), usage=usage)
+    parser = option_parser("run", DESCRIPTION, SCRIPT_OPTIONS, usage=usage)
     parser.add_argument("-m", "--module", action="store_true", help="run a module, as python -m does")
     parser.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
 

@@ -168,12 +168,13 @@ class Strategy:
         try:
             self.run(batches, first)
         except RuntimeError as error:
-            self._explain_types(error, batches)
+            self.explain(error, batches)
             raise
         self.compute_seconds += time.perf_counter() - began
 
-    def _explain_types(self, error: RuntimeError, batches: Sequence[Batch]) -> None:
-        """NumPy's default type is the usual first mistake with a data set of one's own."""
+    def explain(self, error: RuntimeError, batches: Sequence[Batch]) -> None:
+        """Raise a UsageError if a known mistake is behind this failure of a forward or backward pass."""
+        # NumPy's default type is the usual first mistake with a data set of one's own.
         doubles = any(each.dtype == torch.float64 for each in tensors_in(batches))
         singles = all(each.dtype != torch.float64 for each in self.parameters.values())
         if doubles and singles and "double" in str(error).lower():

@@ -91,10 +91,13 @@ def attach_gradient_hooks(source: Tensor, target: Tensor) -> None:
 def build_model(world: World, model: nn.Module | Callable[[], nn.Module], plan: Plan) -> nn.Module:
     """A large model is built twice: hollow, to learn whether it fits, and then with its weights."""
     job, factory = world._job, None if isinstance(model, nn.Module) else model
-    builders = job.topology.machine_ranks if plan.split.strategy in ("ddp", "zero1") else 1
-    whole_here = world.rank == 0 or plan.split.strategy in ("ddp", "zero1")
-    room, generator = int(0.9 * host_memory()) // builders, torch.get_rng_state()
-    built = model if isinstance(model, nn.Module) else _first_build(world, model, min(room, _TRIAL_BYTES) * whole_here)
+    replicated = plan.split.strategy in ("ddp", "zero1")
+    builders = job.topology.machine_ranks if replicated else 1
+    whole_here = world.rank == 0 or replicated
+    usable, generator = int(0.9 * host_memory()), torch.get_rng_state()
+    room, share = usable // builders, usable // job.topology.machine_ranks
+    budget = min(room, _TRIAL_BYTES) * whole_here
+    built = model if isinstance(model, nn.Module) else _first_build(world, model, budget, share)
     job.channel.together(lambda: _check_model(world, built, plan))
     weights = sum(parameter.nbytes for parameter in built.parameters())
     if factory is not None and whole_here and _is_hollow(built) and weights <= room:
@@ -111,7 +114,7 @@ def build_model(world: World, model: nn.Module | Callable[[], nn.Module], plan: 
             )
         check_gradient_hooks(built, plan.split.strategy)
         check_shared_memory(built, plan.split.strategy, world._backend)
-        if plan.split.strategy in ("fsdp", "pipeline") or not world._backend.on_host:
+        if not (replicated and world._backend.on_host):
             release_derived(built)
 
     job.channel.together(check_built)
@@ -126,10 +129,9 @@ class _ReadsWeights(Exception):
     pass
 
 
-def _first_build(world: World, factory: Callable[[], nn.Module], budget: int) -> nn.Module:
+def _first_build(world: World, factory: Callable[[], nn.Module], budget: int, share: int) -> nn.Module:
     """A constructor that reads its weights' values cannot run hollow, so it gets the rank's share of the node."""
     job, generator = world._job, torch.get_rng_state()
-    share = int(0.9 * host_memory()) // job.topology.machine_ranks
 
     def build() -> tuple[nn.Module, bool]:
         with job.progress.long("building the model"):

@@ -92,17 +92,14 @@ class Sharded(Strategy):
             parameter: Any = self.parameters[name]
             return layout.like("weights", name, parameter if layout.shape is None else parameter.to_local())
 
-    def run(self, batches: Sequence[Batch], first: int) -> None:
-        try:
-            super().run(batches, first)
-        except RuntimeError as error:
-            if "mixed torch.Tensor and DTensor" not in str(error):
-                raise
+    def explain(self, error: RuntimeError, batches: Sequence[Batch]) -> None:
+        if "mixed torch.Tensor and DTensor" in str(error):
             raise UsageError(
                 "the model or its loss uses a block's weight outside that block's forward(), where fsdp holds only a "
                 "shard of it. Make it an attribute of the module that uses it too (self.weight = block.weight), or "
                 "use --strategy zero1."
             ) from error
+        super().explain(error, batches)
 
     def predict(self, inputs: Any) -> Any:
         output = super().predict(inputs)
