@@ -15,7 +15,7 @@ export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM := 1
 export OMPI_MCA_rmaps_base_oversubscribe := 1
 export PRTE_MCA_rmaps_default_mapping_policy := :oversubscribe
 
-.PHONY: setup run test lint test-recovery test-kills test-mpi test-slurm test-xla test-integrations test-hardware bench clean
+.PHONY: setup run test lint test-recovery test-kills test-digests test-mpi test-slurm test-xla test-integrations test-hardware bench clean
 
 setup: $(VENV)/.ready
 
@@ -46,6 +46,9 @@ test-recovery: setup
 
 test-kills: setup
 	$(BIN)/python -m tests.recovery.kills 25 ddp zero1 fsdp pipeline
+
+test-digests: setup
+	$(BIN)/python -m tests.digests $(or $(BASE),HEAD)
 
 # One more MPI each, in an environment that borrows everything else from $(VENV).
 .venv-%/bin/mpiexec: | setup
