@@ -110,7 +110,7 @@ def steps(scratch):
 
 
 def text_file(scratch, megabytes):
-    path, line = scratch / f"{megabytes}.txt", (ROOT / "hpcddp/options.py").read_bytes()
+    path, line = scratch / f"{megabytes}.txt", (ROOT / "hpcddp/config/options.py").read_bytes()
     path.write_bytes(line * (megabytes * 10**6 // len(line)))
     return path
 

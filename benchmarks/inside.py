@@ -16,13 +16,13 @@ from torch import nn
 import hpcddp
 from benchmarks.turns import pin
 from benchmarks.workloads import Linears
+from hpcddp.checkpointing.saving import Saver
+from hpcddp.checks.engine_checks import EngineChecks
 from hpcddp.cli import main
+from hpcddp.config.options import Options
 from hpcddp.launch.launchers import detect
-from hpcddp.options import Options
-from hpcddp.parity.digests import fingerprint
-from hpcddp.parity.engine_checks import EngineChecks
 from hpcddp.record import Record
-from hpcddp.recovery.saving import Saver
+from hpcddp.tensors.digests import fingerprint
 from hpcddp.workloads.gpt import Gpt
 from hpcddp.world import join_job
 
@@ -32,18 +32,18 @@ def interleave(world, contenders, rounds, after=lambda: None):
     order = random.Random(0)  # so that none always runs in the wake of the same other
     for _ in range(rounds + 1):
         for name, contender in order.sample(list(contenders.items()), len(contenders)):
-            world._job.channel.barrier()
+            world.job.channel.barrier()
             began = time.perf_counter()
             contender()
-            world._backend.synchronize()
-            seconds[name].append(max(world._job.channel.allgather(time.perf_counter() - began)))
+            world.backend.synchronize()
+            seconds[name].append(max(world.job.channel.allgather(time.perf_counter() - began)))
             after()
     return {name: times[1:] for name, times in seconds.items()}
 
 
 def checked_engine(world, model, optimizer):
     engine = hpcddp.parallelize(world, model, loss=nn.functional.mse_loss, optimizer=optimizer)
-    return engine, EngineChecks(Record(world._job, "cpu", "ddp"), engine._strategy, 1, 0).checker
+    return engine, EngineChecks(Record(world.job, "cpu", "ddp"), engine._strategy, 1, 0).checker
 
 
 def check(world):
@@ -87,7 +87,7 @@ def checkpoint(world):
         saver.begin({}, overlap=True)
 
     def finish_writing():
-        while world._job.channel.any(saver.busy):  # training would go on here
+        while world.job.channel.any(saver.busy):  # training would go on here
             time.sleep(0.05)
         if saver.pending:
             began = time.perf_counter()

@@ -7,10 +7,10 @@ import time
 from types import SimpleNamespace
 
 from benchmarks.turns import Turn, pin
+from hpcddp.checks import interval
 from hpcddp.cli.launched import options_from
 from hpcddp.cli.train import make_parser
 from hpcddp.launch.launchers import detect
-from hpcddp.parity import interval
 from hpcddp.training import startup
 from hpcddp.workloads import loading
 from hpcddp.world import join_job
@@ -22,19 +22,19 @@ if __name__ == "__main__":
     options = options_from(parsed)
     job = join_job(options)
 
-    from hpcddp.training.meter import Meter  # which imports torch, so the environment comes first
+    from hpcddp.training.metrics import MetricsLogger  # which imports torch, so the environment comes first
 
-    count, paused = Meter.count, 0.0
+    count, paused = MetricsLogger.count, 0.0
 
-    def counted(meter, seconds):
+    def counted(metrics_logger, seconds):
         global paused
-        count(meter, seconds)
-        if meter._engine.steps % block == 0:
+        count(metrics_logger, seconds)
+        if metrics_logger._engine.steps % block == 0:
             began = time.perf_counter()
-            turn(meter._record.result["parity_every"])
+            turn(metrics_logger._record.result["parity_every"])
             paused += time.perf_counter() - began
 
-    Meter.count = counted
+    MetricsLogger.count = counted
     interval.time = SimpleNamespace(perf_counter=lambda: time.perf_counter() - paused)  # pauses are not steps
     with job.guard(), open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
         startup.train(job, options, lambda: loading.instantiate(loading.load_class(options.workload), rest, []))

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from hpcddp.parity.ledger import Row, assemble, requests_for
-from hpcddp.parity.selection import select
-from hpcddp.parity.vote import vote
+from hpcddp.checks.replicas.tables import Row, assemble, requests_for
+from hpcddp.checks.replicas.vote import vote
+from hpcddp.checks.snapshot.selection import select
 
 
 def simulate(ranks, tensors, bad):
@@ -25,10 +25,10 @@ def simulate(ranks, tensors, bad):
         return Row(peers, names, values, flags, flags, sizes)
 
     labels = [[row(rank).label()] for rank in peers]  # each rank's own work, counted here all the same
-    ledger = assemble(labels, requests_for(labels), lambda request: row(request[0]))
-    disagreements = vote(ledger.tables)
+    digest_tables = assemble(labels, requests_for(labels), lambda request: row(request[0]))
+    disagreements = vote(digest_tables.tables)
     culprits = [rank for each in disagreements for rank in each.culprits.tolist()]
-    return disagreements, select(ledger, disagreements, set(), culprits, 8 << 30)
+    return disagreements, select(digest_tables, disagreements, set(), culprits, 8 << 30)
 
 
 def peak_bytes():

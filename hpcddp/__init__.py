@@ -11,25 +11,25 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from hpcddp.attach.watcher import check_parity, watch
+    from hpcddp.checkpointing.checkpoints import resume, save_checkpoint
+    from hpcddp.engine.engine import Engine
+    from hpcddp.engine.parallelize import parallelize
     from hpcddp.errors import HpcddpError, ParityError, UsageError
-    from hpcddp.recovery.checkpoints import resume, save_checkpoint
-    from hpcddp.recovery.weights import load_weights
-    from hpcddp.strategies import parallelize
-    from hpcddp.strategies.engine import Engine
+    from hpcddp.storage.weights import load_weights
     from hpcddp.world import World, init
 
 _HOMES = {
-    "Engine": "strategies.engine",
+    "Engine": "engine.engine",
     "HpcddpError": "errors",
     "ParityError": "errors",
     "UsageError": "errors",
     "World": "world",
     "check_parity": "attach.watcher",
     "init": "world",
-    "load_weights": "recovery.weights",
-    "parallelize": "strategies",
-    "resume": "recovery.checkpoints",
-    "save_checkpoint": "recovery.checkpoints",
+    "load_weights": "storage.weights",
+    "parallelize": "engine.parallelize",
+    "resume": "checkpointing.checkpoints",
+    "save_checkpoint": "checkpointing.checkpoints",
     "watch": "attach.watcher",
 }
 

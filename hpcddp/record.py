@@ -5,13 +5,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from hpcddp import runs
 from hpcddp.errors import EXIT_PARITY, EXIT_STALL, Finding, HpcddpError
 from hpcddp.launch import exits
 from hpcddp.launch.failures import Failure
 from hpcddp.launch.job import Job
 from hpcddp.launch.logs import log
 from hpcddp.launch.mpi import library_name
+from hpcddp.runs import folder as runs
 
 # Causes that follow the hardware. The rest would return on any other host.
 HOST_FAULTS = (
@@ -74,7 +74,7 @@ class Record:
         self.result["warnings"].append(asdict(finding))
         log.warning(str(finding))
 
-    def accuse(self, findings: Sequence[Finding], status: int) -> None:
+    def record_findings(self, findings: Sequence[Finding], status: int) -> None:
         """Write the verdict at once, before anything slow such as a snapshot."""
         hosts = list(
             dict.fromkeys(host for finding in findings if finding.code in HOST_FAULTS for host in finding.hosts)
@@ -83,7 +83,7 @@ class Record:
         self.result["suspect_hosts"] = hosts if len(hosts) < self.result["nodes"] else []
         self._write(status)
 
-    def acquit(self) -> None:
+    def clear_findings(self) -> None:
         """The run goes on after all."""
         self.result |= {"status": None, "exit_status": None, "findings": [], "suspect_hosts": []}
         if self.folder is not None:

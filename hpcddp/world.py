@@ -10,15 +10,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from hpcddp.backends import environment
-from hpcddp.backends.choice import Choice, choose
+from hpcddp.backends.choice import BackendChoice, choose
 from hpcddp.backends.hardware import find_hardware
+from hpcddp.config.options import DEFAULT_STARTUP_TIMEOUT, Options
 from hpcddp.errors import HpcddpError, UsageError, counted
 from hpcddp.instances import check_cacheset
 from hpcddp.launch import network
 from hpcddp.launch.job import Job, start_job
 from hpcddp.launch.launchers import Launcher, detect
 from hpcddp.launch.logs import log
-from hpcddp.options import DEFAULT_STARTUP_TIMEOUT, Options
 
 if TYPE_CHECKING:
     import torch
@@ -30,13 +30,13 @@ class World:
     """This rank's place in the job. `hpcddp.init()` makes it."""
 
     def __init__(self, job: Job, backend: "Backend") -> None:
-        self._job, self._backend = job, backend
+        self.job, self.backend = job, backend  # for hpcddp itself: not part of the public API
         self.rank: int = job.rank
         self.size: int = job.size
         self.local_rank: int = job.topology.local_rank
         self.local_size: int = job.topology.local_size
         self.device: torch.device = backend.device
-        self._watches: list[AbstractContextManager[object]] = []  # those still open, which end with the world
+        self.watches: list[AbstractContextManager[object]] = []  # those still open, which end with the world
 
 
 @contextmanager
@@ -90,7 +90,7 @@ def _launcher_of(dist: Any, store: Any) -> Launcher:
     return Launcher("an existing process group", "env", dist.get_rank(), dist.get_world_size(), found.local_rank)
 
 
-def choose_backend(job: Job, options: Options) -> Choice:
+def choose_backend(job: Job, options: Options) -> BackendChoice:
     """Decide on a backend, check the layout against it and export its environment. No device is opened."""
     choice = job.channel.together(lambda: choose(options.backend, find_hardware()))
     names = job.channel.allgather(choice.name)
@@ -113,7 +113,7 @@ def choose_backend(job: Job, options: Options) -> Choice:
     return choice
 
 
-def _check_transport(job: Job, choice: Choice, transport: str) -> None:
+def _check_transport(job: Job, choice: BackendChoice, transport: str) -> None:
     if transport not in ("auto", "mpi", "gloo"):
         raise UsageError(f"transport {transport!r} is unknown; use auto, mpi or gloo.")
     if transport != "auto" and choice.name != "cpu":
@@ -125,7 +125,7 @@ def _check_transport(job: Job, choice: Choice, transport: str) -> None:
         )
 
 
-def _prepare_neuron(job: Job, choice: Choice, options: Options) -> None:
+def _prepare_neuron(job: Job, choice: BackendChoice, options: Options) -> None:
     adopted = "torch.distributed" in sys.modules and sys.modules["torch.distributed"].is_initialized()
     if adopted:  # whoever made the process group has started the runtime with an environment of their own
         return
@@ -179,7 +179,7 @@ def importing() -> Iterator[None]:
 
 
 @contextmanager
-def open_world(job: Job, choice: Choice, options: Options) -> Iterator[World]:
+def open_world(job: Job, choice: BackendChoice, options: Options) -> Iterator[World]:
     with job.starting(options.startup_timeout):
         job.progress.mark("importing torch", 0)
         with importing():
@@ -207,11 +207,11 @@ def open_world(job: Job, choice: Choice, options: Options) -> Iterator[World]:
     world = World(job, backend)
     try:
         yield world
-        while world._watches:
-            world._watches[-1].__exit__(None, None, None)
+        while world.watches:
+            world.watches[-1].__exit__(None, None, None)
     except BaseException as error:
-        while world._watches:
-            world._watches[-1].__exit__(type(error), error, error.__traceback__)
+        while world.watches:
+            world.watches[-1].__exit__(type(error), error, error.__traceback__)
         # Otherwise peers may be inside a collective, where tearing the group down would hang.
         if isinstance(error, HpcddpError) and error._shared:
             backend.close()

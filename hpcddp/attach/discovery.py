@@ -12,16 +12,16 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from hpcddp.launch.job import Job
-from hpcddp.placement import (
-    Names,
-    Piece,
+from hpcddp.tensors.placement import (
+    LocalTensor,
+    ModelIndex,
     as_peers,
     is_dtensor,
     local_part,
     place,
     plain_name,
-    settings_piece,
-    state_pieces,
+    settings_tensor,
+    state_tensors,
 )
 
 T = TypeVar("T")
@@ -83,13 +83,13 @@ def stray_gradients(optimizer: Optimizer) -> str | None:
     return None
 
 
-class Holdings:
+class ScriptTensors:
     """The tensors of some models and their optimizer. Every rank must make it together."""
 
     def __init__(self, job: Job, models: Sequence[nn.Module], optimizer: Optimizer | None) -> None:
         self.models, self.optimizer = models, optimizer
         self._alone = range(job.rank, job.rank + 1)
-        self.names = Names({}, {}, set(), set(), set())
+        self.names = ModelIndex({}, {}, set(), set(), set())
         self.parameters: dict[str, Tensor] = {}
         self._prefixed: list[tuple[str, nn.Module]] = []
         groups: dict[int, Sequence[int]] = {}
@@ -97,7 +97,7 @@ class Holdings:
             inner = unwrapped(model)
             prefix = f"{type(inner).__name__}{number}" if number else ""
             self._prefixed.append((prefix, inner))
-            self.names.absorb(Names.of(inner, prefix))
+            self.names.absorb(ModelIndex.of(inner, prefix))
             self.parameters |= {plain_name(name): each for name, each in inner.named_parameters(prefix)}
             for module in model.modules():
                 if (ranks := self._replicas(module)) is not None:
@@ -137,7 +137,7 @@ class Holdings:
     def trained(self) -> dict[str, Tensor]:
         return {name: each for name, each in self.parameters.items() if id(each) in self._optimized}
 
-    def gradient_pieces(self) -> list[Piece]:
+    def gradient_pieces(self) -> list[LocalTensor]:
         # Another optimizer's gradients may rightly be stale or unreduced just now, as in a GAN.
         return [
             self._layouts[name].like("grads", name, local_part(each.grad))
@@ -145,7 +145,7 @@ class Holdings:
             if each.grad is not None
         ]
 
-    def pieces(self) -> list[Piece]:
+    def pieces(self) -> list[LocalTensor]:
         weights = {
             name: self._layouts[name].like("weights", name, local_part(each)) for name, each in self.parameters.items()
         }
@@ -158,5 +158,7 @@ class Holdings:
             return found
         states = self.optimizer.state if self._zero is None else self._zero.optim.state
         for name, parameter in self.trained().items():
-            found += state_pieces(weights[name], states.get(parameter, {}), None if self._zero is None else self._alone)
-        return [*found, settings_piece(self.optimizer, self.peers)]
+            found += state_tensors(
+                weights[name], states.get(parameter, {}), None if self._zero is None else self._alone
+            )
+        return [*found, settings_tensor(self.optimizer, self.peers)]

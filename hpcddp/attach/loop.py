@@ -8,17 +8,17 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from hpcddp.attach.discovery import Holdings, stray_gradients
-from hpcddp.attach.tap import Tap
+from hpcddp.attach.capture import GradientCapture
+from hpcddp.attach.discovery import ScriptTensors, stray_gradients
+from hpcddp.checks.checker import Checker, Subject, enable
+from hpcddp.checks.finite import NanEvidence
+from hpcddp.checks.reduction.checksum import ReductionAudit
+from hpcddp.checks.reduction.diagnosis import ExpectedScale
+from hpcddp.checks.replicas.causes import finding
 from hpcddp.errors import Finding
-from hpcddp.parity.audit import Auditor
-from hpcddp.parity.causes import finding
-from hpcddp.parity.checker import Checker, Subject, enable
-from hpcddp.parity.digests import digests_of
-from hpcddp.parity.finite import Clues
-from hpcddp.parity.reduction import Claim
 from hpcddp.record import Record
-from hpcddp.tensors import map_leaves, non_finite_rows, tensors_in
+from hpcddp.tensors.digests import digests_of
+from hpcddp.tensors.nested import map_leaves, non_finite_rows, tensors_in
 
 
 @dataclass
@@ -26,7 +26,7 @@ class Settings:
     every: int | None
     limit: int
     ignore: Sequence[str]
-    tap: Tap | None
+    gradient_capture: GradientCapture | None
     baseline: dict[int, bytes] = field(default_factory=dict)  # by id, each buffer's digest before any forward pass
     inputs: dict[int, Any] = field(default_factory=dict)  # by id, each outermost module's last training input
 
@@ -38,15 +38,15 @@ class Settings:
             if not each.is_meta and not nn.parameter.is_lazy(each) and id(each) not in self.baseline
         ]
         self.baseline |= dict(zip(map(id, buffers), digests_of(buffers)))
-        if self.tap is not None:
-            self.tap.attach(model, (each for each in model.parameters() if not nn.parameter.is_lazy(each)))
+        if self.gradient_capture is not None:
+            self.gradient_capture.attach(model, (each for each in model.parameters() if not nn.parameter.is_lazy(each)))
 
     def note_inputs(self, model: nn.Module, inputs: Any) -> None:
-        if self.tap is not None:
+        if self.gradient_capture is not None:
             self.inputs[id(model)] = map_leaves(lambda tensor: tensor.detach(), inputs)
 
 
-def make_checker(record: Record, holdings: Holdings, settings: Settings) -> Checker:
+def make_checker(record: Record, holdings: ScriptTensors, settings: Settings) -> Checker:
     device = next((each.device for each in holdings.parameters.values()), None)
     subject = Subject(holdings.names, holdings.pieces, set(holdings.names.statistics), device or "cpu")  # type: ignore[arg-type]
     buffers = [each for each in holdings.pieces() if each.kind == "buffers" and id(each.tensor) in settings.baseline]
@@ -67,7 +67,7 @@ class Loop:
 
     def __init__(self, record: Record, models: Sequence[nn.Module], optimizer: Optimizer, settings: Settings) -> None:
         self._record, self._job, self._settings, self._optimizer = record, record.job, settings, optimizer
-        self.holdings = Holdings(record.job, models, optimizer)
+        self.holdings = ScriptTensors(record.job, models, optimizer)
         self.checker = make_checker(record, self.holdings, settings)
         self.steps = 0
         self.checked_at: int | None = None
@@ -76,14 +76,16 @@ class Loop:
         self._findings: list[Finding] = []
         self._spent = 0.0
         self._versions: list[int] = []
-        self._auditor: Auditor | None = None
-        if settings.tap is not None:
+        self._reduction_audit: ReductionAudit | None = None
+        if settings.gradient_capture is not None:
             enable(self._record.result, "reduction")
-            self._auditor = Auditor(record.job, self.holdings.names.shapes)
-            settings.tap.only_when(self.holdings.trained().values(), self._due)
-            self.checker.subject.clues = self._clues
+            self._reduction_audit = ReductionAudit(record.job, self.holdings.names.shapes)
+            settings.gradient_capture.only_when(self.holdings.trained().values(), self._due)
+            self.checker.subject.nan_evidence = self._nan_evidence
             self.checker.subject.local_grads = lambda: (
-                self._auditor.pieces(range(self._job.rank, self._job.rank + 1), 1) if self._auditor else []
+                self._reduction_audit.pieces(range(self._job.rank, self._job.rank + 1), 1)
+                if self._reduction_audit
+                else []
             )
 
     def _due(self) -> bool:
@@ -99,8 +101,8 @@ class Loop:
             return
         self._job.progress.mark("parity check", self.steps + 1)
         settle(self.checker)
-        if self._auditor is not None:
-            self._audit(self._auditor)
+        if self._reduction_audit is not None:
+            self._audit(self._reduction_audit)
         if self.checker.agreed_at is None:
             self.checker.check_start()
         if self._starved:
@@ -158,29 +160,31 @@ class Loop:
     def _inputs(self) -> Any:
         return [self._settings.inputs.get(id(module)) for model in self.holdings.models for module in model.modules()]
 
-    def _audit(self, auditor: Auditor) -> None:
-        tap, trained = self._settings.tap, self.holdings.trained()
-        assert tap is not None
-        auditor.local, tapped, passes, auditor.seconds = tap.take(trained)
-        tap.attach(nn.ModuleList(self.holdings.models), trained.values())  # any that were unfrozen since
+    def _audit(self, reduction_audit: ReductionAudit) -> None:
+        gradient_capture, trained = self._settings.gradient_capture, self.holdings.trained()
+        assert gradient_capture is not None
+        reduction_audit.local, captured, passes, reduction_audit.seconds = gradient_capture.take(trained)
+        gradient_capture.attach(nn.ModuleList(self.holdings.models), trained.values())  # any that were unfrozen since
         if self._job.size == 1 or not self.holdings.data_parallel:
             why = "there is one rank" if self._job.size == 1 else "the gradients are not averaged over all ranks"
-            return self.checker.tally("reduction", (0, 0), why)
+            return self.checker.count_pass("reduction", (0, 0), why)
         reduced = [
-            each for each in self.holdings.gradient_pieces() if each.name in tapped and not self.checker.ignores(each)
+            each for each in self.holdings.gradient_pieces() if each.name in captured and not self.checker.ignores(each)
         ]
         data = b"".join(digests_of(list(tensors_in(self._inputs()))))
-        self._findings, warnings, compared = auditor.verify(self.steps + 1, reduced, Claim(1, None, passes), data)
-        self._spent = auditor.seconds
+        self._findings, warnings, compared = reduction_audit.verify(
+            self.steps + 1, reduced, ExpectedScale(1, None, passes), data
+        )
+        self._spent = reduction_audit.seconds
         for warning in warnings:
             self._record.warn(warning)
         if not self._findings:
-            self.checker.tally("reduction", compared, None if compared[0] else "no gradient was captured")
+            self.checker.count_pass("reduction", compared, None if compared[0] else "no gradient was captured")
 
-    def _clues(self) -> Clues:
-        assert self._auditor is not None
+    def _nan_evidence(self) -> NanEvidence:
+        assert self._reduction_audit is not None
         inputs = self._inputs()
         rows = next((len(each) for each in tensors_in(inputs) if each.dim()), 0)
-        return Clues(
-            bad_inputs=non_finite_rows(inputs, rows), bad_gradients=self._auditor.bad_gradients(), audited=True
+        return NanEvidence(
+            bad_inputs=non_finite_rows(inputs, rows), bad_gradients=self._reduction_audit.bad_gradients(), audited=True
         )

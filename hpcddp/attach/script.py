@@ -10,12 +10,19 @@ from pathlib import Path
 from typing import Any
 
 from hpcddp.backends.environment import extracting_graphs
+from hpcddp.checks.stalls import watching
+from hpcddp.config.options import (
+    DEFAULT_STALL_TIMEOUT,
+    SCRIPT_OPTIONS,
+    Options,
+    parse_interval,
+    parse_patterns,
+    parse_size,
+)
 from hpcddp.errors import UsageError
 from hpcddp.launch.job import Job
 from hpcddp.launch.logs import log
-from hpcddp.options import DEFAULT_STALL_TIMEOUT, SCRIPT_OPTIONS, Options, parse_interval, parse_patterns, parse_size
 from hpcddp.record import Record
-from hpcddp.recovery.stalls import watching
 from hpcddp.world import choose_backend, importing
 
 
@@ -69,24 +76,26 @@ def run_script(job: Job, options: Options, argv: list[str], is_module: bool) -> 
             record.start("run", {name: getattr(options, name) for name in SCRIPT_OPTIONS}, {"script": argv[0]})
         with job.starting(options.startup_timeout), importing():
             job.progress.mark("importing torch", 0)
+            from hpcddp.attach.capture import GradientCapture
+            from hpcddp.attach.hooks import ScriptHooks
             from hpcddp.attach.loop import Settings
-            from hpcddp.attach.session import Session
-            from hpcddp.attach.tap import Tap
             from hpcddp.backends import mpi_group
-            from hpcddp.parity.checker import enable, verdict
+            from hpcddp.checks.checker import enable, verdict
 
             over_mpi = job.channel.name == "mpi"
             if over_mpi:
                 mpi_group.register(job.channel.crowded)
             limit, ignore = parse_size(options.snapshot_limit), parse_patterns(options.ignore_tensors)
-            session = Session(
+            script_hooks = ScriptHooks(
                 record,
-                Settings(parse_interval(options.parity_every), limit, ignore, Tap(job) if options.audit else None),
+                Settings(
+                    parse_interval(options.parity_every), limit, ignore, GradientCapture(job) if options.audit else None
+                ),
             )
             job.channel.barrier()
         if options.compare_params and not garbage:
             enable(record.result, "replicas", "finite", *["reduction"] * options.audit)
-            session.attach_everywhere()
+            script_hooks.attach_everywhere()
         timeout = DEFAULT_STALL_TIMEOUT if options.stall_timeout is None else options.stall_timeout
         job.progress.mark("the script's own code", 1)
         with watching(record, timeout, fatal=options.stall_timeout is not None):
@@ -94,11 +103,11 @@ def run_script(job: Job, options: Options, argv: list[str], is_module: bool) -> 
                 with _mpi_in_place_of_gloo() if options.transport == "mpi" and over_mpi else nullcontext():
                     _execute(argv[0], is_module)
             except BaseException as error:
-                session.abandon()
-                raise session.failure or error  # noqa: B904  # whatever the script made of a parity failure
-            session.finish(snapshot=not options.cleanup)
-    if session.failure is not None:
-        raise session.failure
+                script_hooks.abandon()
+                raise script_hooks.failure or error  # noqa: B904  # whatever the script made of a parity failure
+            script_hooks.finish(snapshot=not options.cleanup)
+    if script_hooks.failure is not None:
+        raise script_hooks.failure
     if options.compare_params and not garbage and not record.result["steps"]:
         log.warning("no step was checked: the script never called step() on a torch.optim optimizer on all ranks.")
     for line in [] if garbage else [*verdict(record.result), f"done: {record.shown_path}"]:

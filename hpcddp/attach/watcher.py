@@ -9,18 +9,18 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from hpcddp.attach.discovery import Holdings
+from hpcddp.attach.capture import GradientCapture
+from hpcddp.attach.discovery import ScriptTensors
+from hpcddp.attach.hooks import ScriptHooks
 from hpcddp.attach.loop import Settings, make_checker, settle
-from hpcddp.attach.session import Session
-from hpcddp.attach.tap import Tap
+from hpcddp.checks.engine_checks import EngineChecks
+from hpcddp.checks.stalls import watching
+from hpcddp.config.options import DEFAULT_SNAPSHOT_LIMIT, DEFAULT_STALL_TIMEOUT, parse_interval, parse_size
+from hpcddp.engine.engine import Engine
 from hpcddp.errors import UNKNOWN_STEP, UsageError
 from hpcddp.launch.logs import log
-from hpcddp.options import DEFAULT_SNAPSHOT_LIMIT, DEFAULT_STALL_TIMEOUT, parse_interval, parse_size
-from hpcddp.parity.engine_checks import EngineChecks
+from hpcddp.parallel.base import Strategy
 from hpcddp.record import Record
-from hpcddp.recovery.stalls import watching
-from hpcddp.strategies.base import Strategy
-from hpcddp.strategies.engine import Engine
 from hpcddp.world import World
 
 
@@ -40,7 +40,7 @@ class Watch:
 
     def __init__(self, world: World, record: Record, stack: ExitStack) -> None:
         self._world, self._record, self._stack = world, record, stack
-        world._watches.append(self)
+        world.watches.append(self)
 
     @property
     def result(self) -> dict[str, Any]:
@@ -100,7 +100,7 @@ def watch(
     if strategy is None and not isinstance(optimizer, Optimizer):
         raise UsageError("watch checks on optimizer.step(); give the model's torch.optim optimizer too.")
     ignore = [ignore_tensors] if isinstance(ignore_tensors, str) else ignore_tensors
-    record = Record(world._job, world._backend.name, "unknown" if strategy is None else strategy.plan.split.strategy)
+    record = Record(world.job, world.backend.name, "unknown" if strategy is None else strategy.plan.split.strategy)
     if out is not None:
         record.claim(os.fspath(out), fix="give another `out`")
         record.start("watch", {"parity_every": every, "audit": audit}, {})
@@ -113,9 +113,11 @@ def watch(
         _watch_engine(stack, EngineChecks(record, strategy, interval, limit, audit, ignore), strategy)
     else:
         assert isinstance(model, nn.Module) and optimizer is not None
-        session = Session(record, Settings(interval, limit, ignore, Tap(world._job) if audit else None))
-        session.attach_to(model, optimizer)
-        stack.push(lambda kind, *_: session.finish(snapshot=True) if kind is None else session.abandon())
+        script_hooks = ScriptHooks(
+            record, Settings(interval, limit, ignore, GradientCapture(world.job) if audit else None)
+        )
+        script_hooks.attach_to(model, optimizer)
+        stack.push(lambda kind, *_: script_hooks.finish(snapshot=True) if kind is None else script_hooks.abandon())
     return Watch(world, record, stack)
 
 
@@ -150,16 +152,16 @@ def check_parity(
     """
     strategy, limit = _strategy_of(world, model, optimizer), parse_size(DEFAULT_SNAPSHOT_LIMIT)
     ignore = [ignore_tensors] if isinstance(ignore_tensors, str) else ignore_tensors
-    record = Record(world._job, world._backend.name, "unknown")
+    record = Record(world.job, world.backend.name, "unknown")
     if strategy is not None:
         checks = EngineChecks(record, strategy, 1, limit, ignore=ignore)
         checks.enable()
         checker, step = checks.checker, strategy.steps
     else:
         assert isinstance(model, nn.Module)
-        checker = make_checker(record, Holdings(world._job, [model], optimizer), Settings(1, limit, ignore, None))
+        checker = make_checker(record, ScriptTensors(world.job, [model], optimizer), Settings(1, limit, ignore, None))
         counts = [state["step"] for state in (optimizer.state.values() if optimizer else ()) if "step" in state]
-        step = world._job.channel.broadcast(int(counts[0]) if counts else UNKNOWN_STEP)
+        step = world.job.channel.broadcast(int(counts[0]) if counts else UNKNOWN_STEP)
         settle(checker)
     checker.check(step, gradients=strategy is None or not strategy.mid_step)
     return dict(record.result["checks"])

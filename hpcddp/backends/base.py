@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hpcddp.backends.choice import Choice
+from hpcddp.backends.choice import BackendChoice
 from hpcddp.launch.job import Job
 
 # Waiting is the stall watchdog's business: it works on every backend, and knows who is being waited for.
@@ -26,7 +26,7 @@ class Backend:
     lazy = False  # work is recorded and runs at the end of the step, so shapes are fixed and reads must wait
     overlaps_reduction = True  # DistributedDataParallel can hide the reduction behind backward
 
-    def __init__(self, job: Job, choice: Choice) -> None:
+    def __init__(self, job: Job, choice: BackendChoice) -> None:
         self.job, self.choice, self.name = job, choice, choice.name
         self._made_group = False
 
@@ -94,7 +94,7 @@ class Backend:
         for tensor in tensors:
             dist.all_reduce(tensor, dist.ReduceOp.SUM if op == "sum" else dist.ReduceOp.MAX)
 
-    def tune_allocator(self, sparing: bool) -> None:
+    def tune_allocator(self, low_memory: bool) -> None:
         """`sparing` says that the model is split to save memory, which then counts for more than speed."""
 
     def end_step(self) -> None:

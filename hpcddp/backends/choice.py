@@ -16,20 +16,20 @@ BACKENDS = ("auto", "cpu", "cuda", "neuron", "xla")
 
 
 @dataclass(frozen=True)
-class Choice:
+class BackendChoice:
     name: str
     reason: str
     hardware: Hardware
     on_neuron: bool = False  # xla can also run on its own CPU device
 
 
-def choose(wanted: str, hardware: Hardware) -> Choice:
+def choose(wanted: str, hardware: Hardware) -> BackendChoice:
     if wanted not in BACKENDS:
         raise UsageError(f"backend {wanted!r} is unknown; use one of {', '.join(BACKENDS)}.")
     if wanted == "xla" and os.environ.get("PJRT_DEVICE") == "CPU":
         if package_version("torch-xla") is None:
             raise UsageError("--backend xla needs torch-xla, which is not installed; pip install torch-xla==2.9.0.")
-        return Choice("xla", "as asked, on XLA's CPU device because PJRT_DEVICE=CPU", hardware)
+        return BackendChoice("xla", "as asked, on XLA's CPU device because PJRT_DEVICE=CPU", hardware)
     trainium = hardware.neuron_chips or hardware.product.startswith("trn")
     if wanted in ("neuron", "xla") or (wanted == "auto" and trainium):
         return _choose_neuron(wanted, hardware)
@@ -39,11 +39,13 @@ def choose(wanted: str, hardware: Hardware) -> Choice:
                 "--backend cuda needs an NVIDIA GPU, and none is visible here (/dev/nvidia0, CUDA_VISIBLE_DEVICES). "
                 "Ask Slurm for GPUs (--gpus-per-node), or use --backend cpu."
             )
-        return Choice("cuda", "as asked" if wanted == "cuda" else f"found {counted(hardware.gpus, 'GPU')}", hardware)
-    return Choice("cpu", "as asked" if wanted == "cpu" else "found no Neuron device or GPU", hardware)
+        return BackendChoice(
+            "cuda", "as asked" if wanted == "cuda" else f"found {counted(hardware.gpus, 'GPU')}", hardware
+        )
+    return BackendChoice("cpu", "as asked" if wanted == "cpu" else "found no Neuron device or GPU", hardware)
 
 
-def _choose_neuron(wanted: str, hardware: Hardware) -> Choice:
+def _choose_neuron(wanted: str, hardware: Hardware) -> BackendChoice:
     stack, packages = neuron_stack()
     trn1 = hardware.product.startswith("trn1")
     name = wanted if wanted != "auto" else "xla" if trn1 else stack or "neuron"
@@ -65,11 +67,11 @@ def _choose_neuron(wanted: str, hardware: Hardware) -> Choice:
     reason = f"found {counted(hardware.neuron_chips, 'Neuron device')}, and {packages}"
     if name == "neuron" and trn1:
         reason += "; AWS does not support the native stack on trn1"
-    return Choice(name, reason, hardware, on_neuron=True)
+    return BackendChoice(name, reason, hardware, on_neuron=True)
 
 
 def check_supported(
-    choice: Choice,
+    choice: BackendChoice,
     size: int,
     *,
     strategy: str,

@@ -25,14 +25,14 @@ class CpuBackend(Backend):
             mpi_group.register(self.job.channel.crowded)
         self._join(mpi_group.NAME if over_mpi and transport != "gloo" else "gloo")
 
-    def tune_allocator(self, sparing: bool) -> None:
+    def tune_allocator(self, low_memory: bool) -> None:
         # Left alone, glibc gives a freed gradient back to the system and faults the next one in, which takes a sixth
         # of a step. Keeping such blocks suits whole replicas, but gathered weights leave holes among them that triple
         # a sharded model's memory.
         if platform.libc_ver()[0] == "glibc" and not os.environ.keys() & _USERS_THRESHOLDS:
             libc = ctypes.CDLL(None)
-            libc.mallopt(_M_MMAP_THRESHOLD, (4 if sparing else 32) << 20)
-            libc.mallopt(_M_TRIM_THRESHOLD, (32 if sparing else 256) << 20)
+            libc.mallopt(_M_MMAP_THRESHOLD, (4 if low_memory else 32) << 20)
+            libc.mallopt(_M_TRIM_THRESHOLD, (32 if low_memory else 256) << 20)
 
     def all_reduce(self, tensors: Sequence[Tensor], op: str = "sum") -> None:
         if op == "sum" and len(tensors) == 1 and tensors[0].dtype == torch.float64 and tensors[0].numel() < 16:

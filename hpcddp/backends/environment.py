@@ -6,7 +6,7 @@ import re
 import resource
 from pathlib import Path
 
-from hpcddp.backends.choice import Choice
+from hpcddp.backends.choice import BackendChoice
 from hpcddp.backends.hardware import Hardware
 from hpcddp.errors import UsageError, counted
 from hpcddp.instances import EFA_ENVIRONMENT, check_layout, runtime_environment
@@ -68,7 +68,7 @@ def compiler_environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name not in own}
 
 
-def check_placement(choice: Choice, topology: Topology) -> None:
+def check_placement(choice: BackendChoice, topology: Topology) -> None:
     """Refuse, before any device opens, a layout that the Neuron runtime would hang on."""
     if not topology.node_by_node:
         raise UsageError(
@@ -113,7 +113,7 @@ def _check_cores(cores: str, ranks: int, exactly: bool) -> None:
         )
 
 
-def _prepare_process(choice: Choice) -> None:
+def _prepare_process(choice: BackendChoice) -> None:
     """What the batch scripts do for a process, for those who start with a bare mpirun."""
     for limit in (resource.RLIMIT_NOFILE, resource.RLIMIT_MEMLOCK):  # many sockets, and memory registered for RDMA
         hard = resource.getrlimit(limit)[1]
@@ -127,7 +127,9 @@ def _prepare_process(choice: Choice) -> None:
         os.environ["PATH"] = os.environ.get("PATH", os.defpath) + os.pathsep + _TOOLS  # NUMA pinning runs neuron-ls
 
 
-def export_neuron(choice: Choice, host: str, interface: str | None, cacheset: str | None, precompile: bool) -> None:
+def export_neuron(
+    choice: BackendChoice, host: str, interface: str | None, cacheset: str | None, precompile: bool
+) -> None:
     instance = choice.hardware.instance
     _default(runtime_environment(choice.name))
     if interface:
@@ -158,7 +160,7 @@ def export_neuron(choice: Choice, host: str, interface: str | None, cacheset: st
     _prepare_process(choice)
 
 
-def overridden_cache(choice: Choice) -> str | None:
+def overridden_cache(choice: BackendChoice) -> str | None:
     """The user's setting that takes the place of --cacheset, if there is one."""
     if choice.name == "xla" and "--cache_dir" in os.environ.get("NEURON_CC_FLAGS", ""):
         return "--cache_dir in NEURON_CC_FLAGS"

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from hpcddp.launch.mpi import load_library, wait_until
-from hpcddp.tensors import as_array, share
+from hpcddp.tensors.host import as_array
+from hpcddp.tensors.nested import share
 
 Combine = Callable[..., Tensor]
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from hpcddp.backends.base import Backend
 from hpcddp.backends.environment import compiler_narrows
 from hpcddp.errors import UsageError
-from hpcddp.tensors import map_leaves, tensors_in
+from hpcddp.tensors.nested import map_leaves, tensors_in
 
 
 class _Hole:

@@ -8,8 +8,8 @@ from dataclasses import asdict
 from pathlib import Path
 
 from hpcddp.cli.parser import Parser
+from hpcddp.compare.result import FAILING, PASSING, Comparison, Entry
 from hpcddp.errors import EXIT_PARITY, counted, name_ranks, name_some
-from hpcddp.parity.comparison import FAILING, PASSING, Comparison, Entry
 
 DESCRIPTION = """\
 With one file, compare its ranks with their peers, bit for bit. With two, compare
@@ -32,9 +32,9 @@ def main(argv: Sequence[str]) -> int:
     args = parser.parse_intermixed_args(argv)
 
     # Imported late, so that --help does not wait for NumPy and h5py.
-    from hpcddp.parity.compare import compare_runs
-    from hpcddp.parity.peers import compare_ranks
-    from hpcddp.parity.stored import locate
+    from hpcddp.compare.ranks import compare_ranks
+    from hpcddp.compare.reader import locate
+    from hpcddp.compare.runs import compare_runs
 
     if args.b is None:
         result = compare_ranks(locate(args.a), args.rtol or 0.0, args.atol or 0.0)

@@ -7,9 +7,9 @@ from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 from hpcddp.cli.launched import asks_for_help, launch, option_parser, options_from, show_help
+from hpcddp.config.options import Options
 from hpcddp.doctor.table import Table
-from hpcddp.options import Options
-from hpcddp.runs import to_json
+from hpcddp.runs.folder import to_json
 
 if TYPE_CHECKING:
     from hpcddp.launch.job import Job
@@ -35,7 +35,7 @@ def main(argv: list[str]) -> int:
         return options_from(parsed), parsed.json
 
     def work(job: "Job", options: Options, as_json: bool) -> int:
-        from hpcddp.doctor.examination import examine
+        from hpcddp.doctor.run import examine
 
         def show(table: Table) -> None:
             diversion.close()

@@ -6,10 +6,10 @@ from dataclasses import fields
 from typing import TYPE_CHECKING, TypeVar
 
 from hpcddp.cli.parser import Parser
+from hpcddp.config.flags import add_flags
+from hpcddp.config.options import Options
 from hpcddp.errors import UsageError
-from hpcddp.flags import add_flags
 from hpcddp.launch import exits
-from hpcddp.options import Options
 
 if TYPE_CHECKING:
     from hpcddp.launch.job import Job

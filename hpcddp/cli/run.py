@@ -4,8 +4,8 @@ import argparse
 from typing import TYPE_CHECKING
 
 from hpcddp.cli.launched import launch, option_parser, options_from, show_help
+from hpcddp.config.options import SCRIPT_OPTIONS, Options
 from hpcddp.errors import UsageError
-from hpcddp.options import SCRIPT_OPTIONS, Options
 
 if TYPE_CHECKING:
     from hpcddp.launch.job import Job

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 from hpcddp.cli import COMMANDS
 from hpcddp.cli.launched import asks_for_help, launch, option_parser, options_from, show_help
 from hpcddp.cli.parser import Parser
-from hpcddp.options import Options
-from hpcddp.recovery import stops
+from hpcddp.config.options import Options
+from hpcddp.launch import signals
 from hpcddp.workloads import loading
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ def main(argv: list[str]) -> int:
                 + ("\n" + loading.flag_parser(loading.load_class(spec)).format_help() if spec else "")
             )
         )
-    stops.listen()
+    signals.listen()
 
     def parse() -> tuple[Options, tuple[list[str], list[str]]]:
         parsed, rest = parser.parse_known_args(argv)

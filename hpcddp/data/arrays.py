@@ -88,7 +88,7 @@ class Table:
         return min(max(held, 1), rows - 1)
 
 
-class Samples(Dataset[tuple[Tensor, Tensor]]):
+class IndexedDataset(Dataset[tuple[Tensor, Tensor]]):
     """One side of a table's split: flat float32 inputs, each with a class index or flat float32 targets."""
 
     def __init__(self, table: Table, held_out: bool) -> None:

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default
 
 from hpcddp.data.order import samples_at
 from hpcddp.errors import HpcddpError, UsageError
-from hpcddp.tensors import share
+from hpcddp.tensors.nested import share
 
 Batch = tuple[Any, Any]
 _STOP_SIGNALS = {signal.SIGUSR1, signal.SIGTERM}
@@ -26,7 +26,7 @@ def seed_generators(*parts: object) -> None:
     np.random.seed(seed)
 
 
-class Samples:
+class IndexedDataset:
     """A map-style data set and its collate function."""
 
     def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any] | None, seed: int, method: str) -> None:
@@ -92,11 +92,11 @@ def _check_pair(value: object, what: str) -> None:
         )
 
 
-class Steps:
+class StepLoader:
     """One data rank's microbatches, by step."""
 
     def __init__(
-        self, samples: Samples, seed: int, global_batch_size: int, part: int, parts: int, microbatches: int
+        self, samples: IndexedDataset, seed: int, global_batch_size: int, part: int, parts: int, microbatches: int
     ) -> None:
         self._samples, self._seed, self._global = samples, seed, global_batch_size
         self._own = share(global_batch_size, parts, part)

@@ -6,12 +6,12 @@ import resource
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from hpcddp import runs
 from hpcddp.backends.hardware import Hardware, find_hardware
 from hpcddp.doctor.table import Row
 from hpcddp.errors import counted, format_bytes, name_ranks, name_some
 from hpcddp.launch.job import Job
 from hpcddp.launch.mpi import library_name
+from hpcddp.runs import folder as runs
 
 NEURON_OPEN_FILES = 65535  # what AWS's multi-node samples set
 

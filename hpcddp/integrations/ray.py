@@ -17,17 +17,17 @@ import ray.train
 from ray.train.torch import TorchConfig, TorchTrainer
 from ray.train.torch.xla import TorchXLAConfig
 
-from hpcddp import runs
 from hpcddp.backends import environment
 from hpcddp.backends.choice import choose
 from hpcddp.backends.hardware import find_hardware
+from hpcddp.config.flags import converter, field_types
+from hpcddp.config.options import MAX_RANKS, Options, flag
 from hpcddp.errors import ParityError, UsageError
-from hpcddp.flags import converter, field_types
 from hpcddp.instances import check_layout, find_instance
 from hpcddp.launch import exits, network
 from hpcddp.launch.job import Job
 from hpcddp.launch.launchers import Launcher
-from hpcddp.options import MAX_RANKS, Options, flag
+from hpcddp.runs import folder as runs
 from hpcddp.training.startup import train
 from hpcddp.workloads import loading
 from hpcddp.world import join_job

@@ -13,6 +13,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from hpcddp.config.options import MAX_RANKS
 from hpcddp.errors import EXIT_STALL, HpcddpError, StallError, UsageError, counted, name_ranks
 from hpcddp.launch import exits, mpi, network, rendezvous
 from hpcddp.launch.channel import Channel
@@ -23,7 +24,6 @@ from hpcddp.launch.launchers import Launcher, detect, refuse_hidden_launcher
 from hpcddp.launch.logs import log, start_logging
 from hpcddp.launch.progress import Progress
 from hpcddp.launch.topology import Topology, cpu_quota, own_seat
-from hpcddp.options import MAX_RANKS
 
 if TYPE_CHECKING:
     from torch.distributed import Store

@@ -24,7 +24,7 @@ STORE_TIMEOUT = timedelta(hours=24)  # the start-up deadline fires first, and sa
 
 
 @dataclass
-class Meeting:
+class Rendezvous:
     """Rank 0's store. `listener` is its socket, on rank 0, bound from the moment the port was chosen."""
 
     address: str
@@ -47,7 +47,7 @@ class Meeting:
         )
 
 
-def bind_store(address: str) -> Meeting:
+def bind_store(address: str) -> Rendezvous:
     wanted = os.environ.get("MASTER_PORT", "0")
     try:
         listener = network.listen(address, int(wanted))
@@ -56,10 +56,10 @@ def bind_store(address: str) -> Meeting:
             f"rank 0 cannot listen on {address} at MASTER_PORT={wanted} ({error}). Unset MASTER_PORT, and it takes "
             "a free port."
         ) from None
-    return Meeting(address, listener.getsockname()[1], listener)
+    return Rendezvous(address, listener.getsockname()[1], listener)
 
 
-def meet_over(channel: Channel, topology: Topology, interface: str | None) -> Meeting:
+def meet_over(channel: Channel, topology: Topology, interface: str | None) -> Rendezvous:
     """Agree on an address of rank 0 that every node has reached."""
     if len(topology.nodes) == 1:
         address = channel.on_root(lambda: network.addresses_of(interface)[0] if interface else network.LOOPBACK)
@@ -74,14 +74,14 @@ def meet_over(channel: Channel, topology: Topology, interface: str | None) -> Me
             greeter.close()
         by_host = {topology.hosts[rank]: errors for rank, errors in enumerate(trials) if errors is not None}
         address = channel.on_root(lambda: network.choose(offered, by_host))
-    kept: list[Meeting] = []
+    kept: list[Rendezvous] = []
 
     def bind() -> int:
         kept.append(bind_store(address))
         return kept[0].port
 
     port = channel.on_root(bind)
-    return kept[0] if kept else Meeting(address, port)
+    return kept[0] if kept else Rendezvous(address, port)
 
 
 def environment_has_one_node() -> bool:
@@ -89,17 +89,17 @@ def environment_has_one_node() -> bool:
     return env.get("LOCAL_WORLD_SIZE") == env["WORLD_SIZE"] or env["MASTER_ADDR"].startswith(("127.", "localhost"))
 
 
-def meet_by_environment(launcher: Launcher, hosted: bool) -> Meeting:
+def meet_by_environment(launcher: Launcher, hosted: bool) -> Rendezvous:
     """The store is at MASTER_ADDR. Rank 0 hosts it, unless torchrun's agent does or it is `hosted` already."""
     name, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     one_node = environment_has_one_node()
     agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     address = network.LOOPBACK if one_node and agent else _resolve(name, "MASTER_ADDR")
     if launcher.rank != 0 or agent or hosted:
-        return Meeting(address, port)
+        return Rendezvous(address, port)
     # Where its own name resolves to loopback, rank 0 cannot know which address the others will dial.
     meeting = bind_store("0.0.0.0" if address.startswith("127.") and not one_node else address)
-    return Meeting(address, port, meeting.listener)
+    return Rendezvous(address, port, meeting.listener)
 
 
 def agree_on_round(store: "Store", rank: int, size: int) -> int:
@@ -122,7 +122,7 @@ def agree_on_round(store: "Store", rank: int, size: int) -> int:
     return number
 
 
-def meet_under_srun(launcher: Launcher) -> Meeting:
+def meet_under_srun(launcher: Launcher) -> Rendezvous:
     """Without PMI nothing can tell the others a port, so rank 0 takes the first free one of a list that all derive
     from the job's id, and greets there only those who know that id."""
     env = os.environ
@@ -141,7 +141,7 @@ def meet_under_srun(launcher: Launcher) -> Meeting:
     while True:  # until the start-up deadline
         for port in ports:
             try:
-                return Meeting(address, ask((address, port), token, "port", timeout=2))
+                return Rendezvous(address, ask((address, port), token, "port", timeout=2))
             except OSError:
                 continue
         time.sleep(0.2)
@@ -170,7 +170,7 @@ def _resolve(name: str, what: str) -> str:
         raise UsageError(f"{what}, {name!r}, has no IPv4 address ({error}); give a numeric one.") from None
 
 
-def own_address(meeting: Meeting, interface: str | None, one_node: bool) -> str:
+def own_address(meeting: Rendezvous, interface: str | None, one_node: bool) -> str:
     """The address at which peers reach this rank. Also points gloo at its interface, since gloo would otherwise
     take whatever the host name resolves to."""
     if interface:

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from hpcddp.checks.replicas.vote import vote
+from hpcddp.compare.reader import explaining_damage, reading, snapshots_in
 from hpcddp.errors import UsageError, counted, name_ranks, name_some
-from hpcddp.parity.format import Table, read_tables
-from hpcddp.parity.stored import explaining_damage, reading, snapshots_in
-from hpcddp.parity.vote import vote
 from hpcddp.report.charts import Axis, rank_labels, svg
 from hpcddp.report.folder import Run
 from hpcddp.report.markup import Markup, legend, tag
+from hpcddp.storage.hdf5 import Table, read_tables
 
 MOST_MAPS = 3
 MOST_ROWS = 40

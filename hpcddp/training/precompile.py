@@ -6,11 +6,11 @@ import subprocess
 
 from hpcddp.backends.environment import compiler_environment
 from hpcddp.backends.known_answer import wrong_values
+from hpcddp.checks.reduction.checksum import ReductionAudit
 from hpcddp.errors import HpcddpError, UsageError
 from hpcddp.launch.job import Job
 from hpcddp.launch.logs import log
-from hpcddp.parity.audit import Auditor
-from hpcddp.training.recipe import Recipe
+from hpcddp.training.run_plan import RunPlan
 from hpcddp.world import World
 
 COMPILER = "neuron_parallel_compile"
@@ -24,22 +24,22 @@ def check_compiler() -> None:
         )
 
 
-def extract_graphs(world: World, recipe: Recipe) -> None:
+def extract_graphs(world: World, run_plan: RunPlan) -> None:
     log.info("extracting graphs: values are garbage in this pass, so nothing is checked or saved")
-    engine = recipe.build_engine(world)
-    if recipe.options.audit:  # capturing gradients is part of the graph
-        auditor = Auditor(world._job, engine._strategy.names.shapes)
-        auditor.armed = True
-        engine._strategy.hook_gradients(lambda name, _, gradient: auditor.capture(name, gradient))
-        engine._strategy.on_begin.append(auditor.forget)
-    steps = recipe.steps_of(engine.data_rank)
-    for step in range(1, min(_STEPS, recipe.last_step) + 1):
+    engine = run_plan.build_engine(world)
+    if run_plan.options.audit:  # capturing gradients is part of the graph
+        reduction_audit = ReductionAudit(world.job, engine._strategy.names.shapes)
+        reduction_audit.armed = True
+        engine._strategy.hook_gradients(lambda name, _, gradient: reduction_audit.capture(name, gradient))
+        engine._strategy.on_begin.append(reduction_audit.forget)
+    steps = run_plan.steps_of(engine.data_rank)
+    for step in range(1, min(_STEPS, run_plan.last_step) + 1):
         engine.forward_backward_parts(steps.load(step))
         engine.step()
-    if recipe.held_out is not None:
-        engine.evaluate(itertools.islice(recipe.evaluation_batches(engine.data_rank), 2))
+    if run_plan.held_out is not None:
+        engine.evaluate(itertools.islice(run_plan.evaluation_batches(engine.data_rank), 2))
     wrong_values(world.device)
-    world._backend.synchronize()
+    world.backend.synchronize()
 
 
 def compile_graphs(job: Job) -> None:

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from hpcddp.config.options import parse_ranges
 from hpcddp.launch.job import Job
 from hpcddp.launch.logs import log
-from hpcddp.options import parse_ranges
-from hpcddp.runs import writing
+from hpcddp.runs.folder import writing
 
 _WARM_STEPS = 3
 _STEPS = 5

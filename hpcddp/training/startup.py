@@ -6,14 +6,14 @@ from typing import Any
 
 from hpcddp.backends.choice import check_supported
 from hpcddp.backends.environment import extracting_graphs
+from hpcddp.checks.stalls import watching
+from hpcddp.config.options import DEFAULT_STALL_TIMEOUT, Options, parse_balance, parse_ranges
 from hpcddp.errors import UsageError
+from hpcddp.launch import signals
 from hpcddp.launch.job import Job
-from hpcddp.options import DEFAULT_STALL_TIMEOUT, Options, parse_balance, parse_ranges
+from hpcddp.parallel.plan import plan_split
 from hpcddp.record import Record
-from hpcddp.recovery import stops
-from hpcddp.recovery.stalls import watching
-from hpcddp.strategies.plan import plan_split
-from hpcddp.training import resuming
+from hpcddp.training import resume
 from hpcddp.world import choose_backend, importing, open_world
 
 
@@ -59,13 +59,13 @@ def train(
     extracting = choice.on_neuron and extracting_graphs()
     if not extracting:
         record.claim(
-            options.out, resuming.continues_in_place(options), "add --resume to continue it, or give another --out"
+            options.out, resume.continues_in_place(options), "add --resume to continue it, or give another --out"
         )
     with open_world(job, choice, options) as world:
         with importing():
             from hpcddp.training import precompile
-            from hpcddp.training.keeper import can_checkpoint
-            from hpcddp.training.recipe import check_optimizer_options, make_recipe, method
+            from hpcddp.training.checkpoint_policy import can_checkpoint
+            from hpcddp.training.run_plan import check_optimizer_options, make_run_plan, method
             from hpcddp.training.trainer import Trainer
 
             import_module("torch._dynamo")  # as the first optimizer would
@@ -74,27 +74,27 @@ def train(
         if options.precompile:
             together(precompile.check_compiler)
         checkpoints = not extracting and can_checkpoint(record, options)
-        start = None if extracting else resuming.find_start(record, options)
+        start = None if extracting else resume.find_start(record, options)
         batch = None
         if start is not None:
-            batch = together(lambda: resuming.saved_batch_size(start, options, workload, split.data_size))
+            batch = together(lambda: resume.saved_batch_size(start, options, workload, split.data_size))
         if prepare := method(workload, "prepare"):
             job.progress.mark("prepare()")
             together(lambda: prepare() if world.local_rank == 0 else None)
         with watching(record, DEFAULT_STALL_TIMEOUT if options.stall_timeout is None else options.stall_timeout):
-            recipe = make_recipe(job, choice, options, workload, split, batch)
+            run_plan = make_run_plan(job, choice, options, workload, split, batch)
             if extracting:
-                precompile.extract_graphs(world, recipe)
+                precompile.extract_graphs(world, run_plan)
             else:
                 if start is not None:
-                    together(lambda: resuming.check_position(start, recipe.samples.size, recipe.last_step))
-                trainer = Trainer(world, record, recipe, start, checkpoints, listener)
+                    together(lambda: resume.check_position(start, run_plan.samples.size, run_plan.last_step))
+                trainer = Trainer(world, record, run_plan, start, checkpoints, listener)
                 status = trainer.run()
     if extracting:
         if options.precompile:
             precompile.compile_graphs(job)
         status = 0
-    stops.requested.clear()
+    signals.requested.clear()
     record.finish(status)
     job.channel.barrier()
     return record

@@ -8,23 +8,23 @@ from dataclasses import asdict
 
 from torch import nn
 
+from hpcddp.checkpointing.checkpoints import Checkpoint
+from hpcddp.checks.checker import verdict
+from hpcddp.checks.engine_checks import EngineChecks
+from hpcddp.checks.reference.plain import has_batch_statistics
+from hpcddp.config.options import parse_interval, parse_patterns, parse_ranges, parse_size
 from hpcddp.data.batches import Batch, seed_generators
 from hpcddp.errors import EXIT_STOPPED, Finding, ParityError, counted
 from hpcddp.launch.logs import log
-from hpcddp.options import parse_interval, parse_patterns, parse_ranges, parse_size
-from hpcddp.parity.checker import verdict
-from hpcddp.parity.engine_checks import EngineChecks
-from hpcddp.parity.reference import has_batch_statistics
 from hpcddp.record import Record
-from hpcddp.recovery.checkpoints import Checkpoint
-from hpcddp.recovery.manifest import set_aside
-from hpcddp.runs import recorded_environment
-from hpcddp.training.keeper import Keeper
-from hpcddp.training.meter import Listener, Meter
+from hpcddp.runs.folder import recorded_environment
+from hpcddp.storage.manifest import set_aside
+from hpcddp.training.checkpoint_policy import CheckpointPolicy
+from hpcddp.training.metrics import Listener, MetricsLogger
 from hpcddp.training.profiling import Profiler
-from hpcddp.training.recipe import Recipe
-from hpcddp.training.referee import Referee
-from hpcddp.training.resuming import describe_run
+from hpcddp.training.reference import ReferenceCheck
+from hpcddp.training.resume import describe_run
+from hpcddp.training.run_plan import RunPlan
 from hpcddp.workloads.loading import field_values
 from hpcddp.world import World
 
@@ -34,18 +34,18 @@ class Trainer:
         self,
         world: World,
         record: Record,
-        recipe: Recipe,
+        run_plan: RunPlan,
         start: Checkpoint | None,
         checkpoints: bool,
         listener: Listener | None,
     ) -> None:
-        self.record, self.recipe, self.options, self.job = record, recipe, recipe.options, world._job
+        self.record, self.run_plan, self.options, self.job = record, run_plan, run_plan.options, world.job
         options = self.options
-        self.engine, self.device = recipe.build_engine(world), world.device
+        self.engine, self.device = run_plan.build_engine(world), world.device
         strategy = self.engine._strategy
         if start is not None:
             start.load(strategy, keep_lr=True)
-        self.steps = recipe.steps_of(self.engine.data_rank)
+        self.steps = run_plan.steps_of(self.engine.data_rank)
         self.skipped = parse_ranges("--skip-steps", options.skip_steps)
         every, limit = parse_interval(options.parity_every), parse_size(options.snapshot_limit)
         self.checks = EngineChecks(
@@ -54,18 +54,18 @@ class Trainer:
         self.checks.samples = lambda: self.steps.indices(self.engine.steps).tolist()
         self.checker = self.checks.checker
         self.checker.subject.run = self._snapshot_facts()
-        self.referee = Referee(recipe, self.engine, self.checker) if options.reference else None
-        run = describe_run(options, recipe.workload) | {
-            "global_batch_size": recipe.global_batch_size,
-            "samples": recipe.samples.size,
+        self.reference = ReferenceCheck(run_plan, self.engine, self.checker) if options.reference else None
+        run = describe_run(options, run_plan.workload) | {
+            "global_batch_size": run_plan.global_batch_size,
+            "samples": run_plan.samples.size,
         }
-        self.keeper = Keeper(record, options, strategy, self.checker, checkpoints, run)
+        self.checkpoint_policy = CheckpointPolicy(record, options, strategy, self.checker, checkpoints, run)
         self._open_record(start)
         self._announce(world, start)
-        self.meter = Meter(record, recipe, self.engine, listener)
+        self.metrics_logger = MetricsLogger(record, run_plan, self.engine, listener)
         self.profiler = None
         if options.profile is not None and record.path is not None:
-            steps = range(self.engine.steps + 1, recipe.last_step + 1)
+            steps = range(self.engine.steps + 1, run_plan.last_step + 1)
             self.profiler = Profiler(self.job, options.profile, record.path / "profile", steps)
 
     def run(self) -> int:
@@ -74,21 +74,21 @@ class Trainer:
             self.checks.follow()
             self.checker.check_start()
         if self.options.on_mismatch == "rollback" and self.record.result["checkpoint"] is None:
-            self.keeper.save()  # somewhere to go back to
-        with closing(self.meter):
+            self.checkpoint_policy.save()  # somewhere to go back to
+        with closing(self.metrics_logger):
             while True:
                 try:
                     finished = self.train()
                     break
                 except ParityError as error:
-                    self.keeper.roll_back(error)
-        self.keeper.close()
+                    self.checkpoint_policy.roll_back(error)
+        self.checkpoint_policy.close()
         self._conclude(finished)
         return 0 if finished else EXIT_STOPPED
 
     def train(self) -> bool:
         """The steps from where the engine stands. Returns whether it reached the last."""
-        options, engine, last = self.options, self.engine, self.recipe.last_step
+        options, engine, last = self.options, self.engine, self.run_plan.last_step
         wanted = (step for step in range(engine.steps + 1, last + 1) if not self._skips(step))
         final = next((step for step in range(last, engine.steps, -1) if not self._skips(step)), None)
         eval_loss = None
@@ -100,21 +100,23 @@ class Trainer:
                     engine.skip()
                     continue
                 began = time.perf_counter()
-                save, stop = self.keeper.agree(step)
+                save, stop = self.checkpoint_policy.agree(step)
                 self.job.progress.mark("loading data", step)
-                self.take_step(next(batches), check=save or stop or step == final or self.keeper.replaying)
-                self.meter.count(time.perf_counter() - began)
+                self.take_step(next(batches), check=save or stop or step == final or self.checkpoint_policy.replaying)
+                self.metrics_logger.count(time.perf_counter() - began)
 
                 evaluation = None
-                if self.recipe.held_out and (step == final or (options.eval_every and step % options.eval_every == 0)):
+                if self.run_plan.held_out and (
+                    step == final or (options.eval_every and step % options.eval_every == 0)
+                ):
                     evaluation = engine.evaluate(
-                        self.recipe.evaluation_batches(engine.data_rank), self.recipe.method("metrics")
+                        self.run_plan.evaluation_batches(engine.data_rank), self.run_plan.method("metrics")
                     )
                 if evaluation or step == final or step % options.log_interval == 0:
-                    self.meter.log(evaluation)
+                    self.metrics_logger.log(evaluation)
                 eval_loss = evaluation["loss"] if evaluation else None
                 if step != final and save:
-                    self.keeper.save(eval_loss, overlap=not stop)
+                    self.checkpoint_policy.save(eval_loss, overlap=not stop)
                 if step != final and stop:
                     return False
         self._write_results(trained=final is not None, eval_loss=eval_loss)
@@ -122,7 +124,7 @@ class Trainer:
 
     def take_step(self, microbatches: list[Batch], check: bool) -> None:
         engine, step = self.engine, self.engine.steps + 1
-        refereed = self.referee is not None and self.referee.remaining > 0
+        referenced = self.reference is not None and self.reference.remaining > 0
 
         def forward_backward() -> None:
             # For layers that draw from Python's or NumPy's generator; the engine seeds torch's.
@@ -132,16 +134,16 @@ class Trainer:
         if self.profiler:
             self.profiler.before_step(step)
         if self.options.compare_params:
-            self.checks.before_step(forced=check or refereed)
+            self.checks.before_step(forced=check or referenced)
         findings: list[Finding] = []
-        if self.referee is not None and refereed:
-            findings = self.referee.step(forward_backward)
+        if self.reference is not None and referenced:
+            findings = self.reference.step(forward_backward)
         else:
             forward_backward()
             engine.step()
         self.record.result["steps"] = step
         if self.options.compare_params and self.checks.after_step(findings):
-            self.keeper.passed()
+            self.checkpoint_policy.passed()
         if self.profiler:
             self.profiler.after_step(step)
 
@@ -156,20 +158,20 @@ class Trainer:
         if self.options.compare_params and trained and not self.options.cleanup:
             self.checker.snapshot(step)
         self.checker.write_model(step)
-        if self.keeper.enabled and trained:
-            self.keeper.save(eval_loss)
+        if self.checkpoint_policy.enabled and trained:
+            self.checkpoint_policy.save(eval_loss)
 
     def _snapshot_facts(self) -> dict[str, object]:
-        model, recipe = self.engine.model, self.recipe
+        model, run_plan = self.engine.model, self.run_plan
         rates = [
             getattr(module, "p" if isinstance(module, nn.modules.dropout._DropoutNd) else "dropout", 0)
             for module in model.modules()
         ]
         return {
             "seed": self.options.seed,
-            "global_batch_size": recipe.global_batch_size,
-            "data_ranks": recipe.split.data_size,
-            "microbatches": recipe.microbatches,
+            "global_batch_size": run_plan.global_batch_size,
+            "data_ranks": run_plan.split.data_size,
+            "microbatches": run_plan.microbatches,
             "precision": self.options.precision,
             "batch_sensitive": has_batch_statistics(model)
             or any(isinstance(rate, float) and rate > 0 for rate in rates),
@@ -202,10 +204,10 @@ class Trainer:
             "resume_from": str(start.path) if start and chosen else None,
             "skip_steps": options.skip_steps,
         }
-        record.start("train", asdict(options), field_values(self.recipe.workload), **details)
+        record.start("train", asdict(options), field_values(self.run_plan.workload), **details)
 
     def _announce(self, world: World, start: Checkpoint | None) -> None:
-        job, recipe, strategy = self.job, self.recipe, self.engine._strategy
+        job, run_plan, strategy = self.job, self.run_plan, self.engine._strategy
         backend, count = strategy.backend, sum(map(math.prod, strategy.names.shapes.values()))
         transport = f" over {'MPI' if backend.transport == 'mpi4py' else backend.transport}" if world.size > 1 else ""
         log.info(
@@ -214,7 +216,7 @@ class Trainer:
         )
         log.info(
             f"{self.options.workload}: {count:,} parameters, {self.options.strategy}, global batch "
-            f"{recipe.global_batch_size}, {counted(recipe.last_step, 'step')}, in {self.record.shown_path}"
+            f"{run_plan.global_batch_size}, {counted(run_plan.last_step, 'step')}, in {self.record.shown_path}"
         )
         if start is not None:
             log.info(f"resumed from {start.path}")

@@ -10,7 +10,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from hpcddp.data.arrays import Samples, Table
+from hpcddp.data.arrays import IndexedDataset, Table
 from hpcddp.errors import UsageError, counted, name_some
 
 log = logging.getLogger(__name__)
@@ -79,11 +79,11 @@ class Arrays:
             last = _named(linear=nn.Linear(self.width, table.targets.columns), restore=Restore(*self._target_scale))
         return _named(input=first, **hidden, output=last)
 
-    def dataset(self) -> Samples:
-        return Samples(self._table, held_out=False)
+    def dataset(self) -> IndexedDataset:
+        return IndexedDataset(self._table, held_out=False)
 
-    def eval_dataset(self) -> Samples | None:
-        return Samples(self._table, held_out=True) if self._table.split.held else None
+    def eval_dataset(self) -> IndexedDataset | None:
+        return IndexedDataset(self._table, held_out=True) if self._table.split.held else None
 
     def loss(self, output: Tensor, target: Tensor) -> Tensor:
         if self._table.labels:

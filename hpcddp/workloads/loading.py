@@ -12,9 +12,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
+from hpcddp.config.flags import add_flags, converter, field_types
+from hpcddp.config.options import Options, flag
 from hpcddp.errors import UsageError
-from hpcddp.flags import add_flags, converter, field_types
-from hpcddp.options import Options, flag
 
 BUILT_IN = ("mlp", "toy", "arrays", "discriminator", "gpt")
 

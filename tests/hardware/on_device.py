@@ -20,7 +20,7 @@ def digests(device):
     """Changes that a digest missed, and sizes at which the device's fingerprint is not the CPU's."""
     import torch
 
-    from hpcddp.parity.digests import digests_of, fingerprint
+    from hpcddp.tensors.digests import digests_of, fingerprint
 
     missed, unlike = [], []
     for dtype in (torch.float32, torch.bfloat16):
@@ -44,7 +44,7 @@ def fingerprint_speed(device):
     """Gigabytes a second, beside a plain sum over the same memory. It is recorded, and no test judges it."""
     import torch
 
-    from hpcddp.parity.digests import fingerprint
+    from hpcddp.tensors.digests import fingerprint
 
     values, speeds = torch.rand(1 << 27, device=device), {}
     for name, function in (("fingerprint", fingerprint), ("sum", torch.sum)):
@@ -78,7 +78,7 @@ def blamed_for_a_flip(world):
 
 if __name__ == "__main__":
     with hpcddp.init(backend=sys.argv[1]) as world:
-        seen = {"digests": world._job.channel.gather(digests(world.device)), "flip": blamed_for_a_flip(world)}
+        seen = {"digests": world.job.channel.gather(digests(world.device)), "flip": blamed_for_a_flip(world)}
         if world.device.type == "cuda":
             seen["gigabytes_per_second"] = fingerprint_speed(world.device)
         if world.rank == 0:

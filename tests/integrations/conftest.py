@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from hpcddp.options import flag
+from hpcddp.config.options import flag
 from tests.integrations.isolation import run_isolated
 from tests.integrations.planted import SPEC
 

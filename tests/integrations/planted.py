@@ -9,7 +9,7 @@ from itertools import count
 
 import torch
 
-from hpcddp.recovery import stops
+from hpcddp.launch import signals
 from hpcddp.workloads.mlp import Mlp
 
 SPEC = f"{__file__}:Planted"
@@ -51,7 +51,7 @@ class Planted(Mlp):
 
     def await_signal(self, weight, rank):
         os.write(1, f"rank {rank} is waiting\n".encode())
-        assert stops.requested.wait(120)
+        assert signals.requested.wait(120)
 
     def await_file(self, weight, rank):
         os.write(1, f"rank {rank} is waiting\n".encode())

@@ -9,7 +9,7 @@ import torch
 from ray.train.torch.xla import TorchXLAConfig
 
 from hpcddp import UsageError, load_weights
-from hpcddp.backends.choice import Choice
+from hpcddp.backends.choice import BackendChoice
 from hpcddp.integrations import ray as integration
 from hpcddp.integrations.ray import torch_trainer
 from hpcddp.workloads.mlp import Mlp
@@ -67,7 +67,7 @@ def test_process_groups(settings, group, gpu):
 def test_an_xla_worker_gets_the_neuron_environment_and_its_nodes_cores(monkeypatch):
     options = torch_trainer(num_workers=2, instance_type="trn1.2xlarge", cacheset="bert").backend_config.options
     monkeypatch.setattr(os, "environ", {"HOME": "/home/user", "NEURON_RT_VISIBLE_CORES": "1"})
-    monkeypatch.setattr(integration, "choose", lambda name, hardware: Choice(name, "", hardware, on_neuron=True))
+    monkeypatch.setattr(integration, "choose", lambda name, hardware: BackendChoice(name, "", hardware, on_neuron=True))
     monkeypatch.setattr("hpcddp.backends.environment._prepare_process", lambda choice: None)
     monkeypatch.setattr(integration, "_own_cores", lambda: ("here", "1"))
     monkeypatch.setattr("ray.util.get_node_ip_address", lambda: "127.0.0.1")

@@ -13,7 +13,7 @@ from tests.launching import HPCDDP, environment, finish, mpirun, run, started
 
 MEET = """
 import json, os, psutil, time
-from hpcddp.options import Options
+from hpcddp.config.options import Options
 from hpcddp.launch.launchers import at_terminal
 from hpcddp.world import join_job
 job = join_job(Options())
@@ -83,7 +83,7 @@ def test_a_wiped_environment_is_not_many_runs_of_one_rank(tmp_path):
 
 def test_the_start_up_deadline_says_where_each_rank_is(tmp_path):
     code = (
-        "import time\nfrom hpcddp.options import Options\nfrom hpcddp.world import join_job\njob = "
+        "import time\nfrom hpcddp.config.options import Options\nfrom hpcddp.world import join_job\njob = "
         "join_job(Options())\n"
         "with job.starting(1):\n    job.progress.mark('opening the device' if job.rank else 'waiting')\n    "
         "time.sleep(100)"

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from hpcddp.cli import main
-from hpcddp.options import Options
+from hpcddp.config.options import Options
 from hpcddp.world import join_job
 from tests.launching import result_of
 

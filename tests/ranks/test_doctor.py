@@ -4,10 +4,11 @@ import time
 import pytest
 import torch.distributed as dist
 
-from hpcddp import UsageError, runs
+from hpcddp import UsageError
 from hpcddp.backends import known_answer
 from hpcddp.backends.cpu import CpuBackend
 from hpcddp.cli import main
+from hpcddp.runs import folder as runs
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from hpcddp.backends.base import Backend
-from hpcddp.parity.format import read_tables
-from hpcddp.strategies.base import Strategy
+from hpcddp.parallel.base import Strategy
+from hpcddp.storage.hdf5 import read_tables
 from tests import workloads
 from tests.faults import collection, faulty, healthy
 from tests.launching import result_of
@@ -184,9 +184,9 @@ def test_reference_with_dropout_and_batch_statistics(command, strategy):
     result = command(f"{flags} --reference 6")
     assert result["checks"]["reference"]["steps"] == 6
     assert ("probe step" if strategy == "pipeline" else "rank by rank") in result["checks"]["reference"]["note"]
-    refereed = command.out
+    referenced = command.out
     command(flags, out="plain")
-    with h5py.File(refereed / "model.h5") as one, h5py.File(command.out / "model.h5") as other:
+    with h5py.File(referenced / "model.h5") as one, h5py.File(command.out / "model.h5") as other:
         assert all((one[kind][name][()] == other[kind][name][()]).all() for kind in one for name in one[kind])
 
 

@@ -54,7 +54,7 @@ def test_one_loop_drives_every_strategy(world, folder, strategy):
             (loss := F.mse_loss(plain(inputs[start : start + 20]), target[start : start + 20])).backward()
             optimizer.step()
             assert engine.loss() == pytest.approx(loss.item(), rel=1e-5)
-    world._job.channel.barrier()
+    world.job.channel.barrier()
     assert oracle.largest_gap(hpcddp.load_weights(folder / "run"), plain) < 1e-6
     assert result_of(folder / "run")["last_verified_step"] == 3
     held_out = [(inputs[90:], target[90:])] if engine.data_rank == engine.data_size - 1 else []
@@ -116,7 +116,7 @@ def test_watch_knows_each_tensors_peers(world, folder, kind, culprits):
         with h5py.File(caught.value.snapshot) as file:
             assert file["ranks/2/local_grads/head.weight"].shape == file["weights/head.weight"].shape == (4, 16)
     watch.close()
-    world._job.channel.barrier()
+    world.job.channel.barrier()
     assert result_of(folder / "run")["status"] == ("ok" if kind == "zero" else "parity_failed")
 
 

@@ -12,8 +12,9 @@ import torch
 
 import hpcddp
 from hpcddp.errors import UsageError
-from hpcddp.recovery import manifest, storage
-from hpcddp.strategies.base import Strategy
+from hpcddp.parallel.base import Strategy
+from hpcddp.storage import dcp as storage
+from hpcddp.storage import manifest
 from tests import oracle, workloads
 from tests.faults.common import flip
 from tests.launching import metrics_of
@@ -198,7 +199,7 @@ def test_keep_spares_the_best_checkpoint(command, monkeypatch):
 
 
 def test_a_full_disk_leaves_earlier_checkpoints_whole(command, job, monkeypatch):
-    write = storage.write_pieces
+    write = storage.write_tensors
 
     def filling(folder, rank, pieces):
         if rank == 2 and "00000004" in folder.name:

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from hpcddp.attach import lockstep
+from hpcddp.attach import deadlock
 
 HEAD = "import sys, torch, torch.distributed as dist\nfrom tests.faults.common import *\n"
 DDP = "dist.init_process_group('mpi4py')\nmodel = torch.nn.parallel.DistributedDataParallel(Net())\n"
@@ -67,7 +67,7 @@ def test_the_last_step_is_checked_whatever_the_interval(command, script):
 
 
 def test_an_optimizer_on_one_rank_is_left_alone(command, script, monkeypatch):
-    monkeypatch.setattr(lockstep, "MEETING_SECONDS", 3)
+    monkeypatch.setattr(deadlock, "MEETING_SECONDS", 3)
     probe = "if rank() == 0:\n    probe = Net()\n    train(probe, sgd(probe.parameters()))\ndist.barrier()\n"
     result = command("run --parity-every 1", script(DDP + probe + "train(model, sgd(model.parameters()))\n" + END))
     assert "so it is not checked" in command.output and result["checks"]["replicas"]["steps"] == 6

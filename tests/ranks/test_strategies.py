@@ -9,7 +9,7 @@ import torch
 
 import hpcddp
 from hpcddp.cli import main
-from hpcddp.tensors import share
+from hpcddp.tensors.nested import share
 from hpcddp.workloads.discriminator import Discriminator
 from hpcddp.workloads.gpt import Gpt
 from hpcddp.workloads.mlp import Mlp
@@ -250,7 +250,7 @@ def test_an_optimizer_that_cannot_work_on_shards_is_named(command):
 
 
 def test_a_model_that_reads_its_weights_and_is_too_large_for_that(command, monkeypatch):
-    monkeypatch.setattr("hpcddp.strategies.building.host_memory", lambda: 100)
+    monkeypatch.setattr("hpcddp.parallel.build.host_memory", lambda: 100)
     command("--workload tests.workloads:SelfReading --strategy fsdp", status=2)
     assert command.output.count("Skip that code for a weight whose is_meta") == 1 and "Traceback" not in command.output
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import h5py
 import psutil
 
-from hpcddp.runs import read_lines
+from hpcddp.runs.folder import read_lines
 from tests.launching import HPCDDP, finish, metrics_of, mpirun, run, started, wait_for
 
 STEPS_PER_KILL = 12

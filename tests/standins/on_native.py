@@ -60,11 +60,11 @@ def recomputing_repeats_the_masks():
 
     with hpcddp.init() as world:
         ones = torch.ones(64, device=world.device, requires_grad=True)
-        output = world._backend.recompute(lambda x: torch.nn.functional.dropout(x, 0.5), ones)
+        output = world.backend.recompute(lambda x: torch.nn.functional.dropout(x, 0.5), ones)
         output.sum().backward()
         assert torch.equal(ones.grad.cpu(), output.cpu()) and 0 < output.cpu().count_nonzero() < 64
         before = torch.get_rng_state()
-        world._backend.set_rng_state(world._backend.rng_state())
+        world.backend.set_rng_state(world.backend.rng_state())
         assert torch.equal(torch.get_rng_state(), before)
 
 

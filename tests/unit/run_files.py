@@ -6,7 +6,7 @@ import json
 import h5py
 import numpy as np
 
-from hpcddp.parity.format import Table, escape, write_tables
+from hpcddp.storage.hdf5 import Table, escape, write_tables
 
 RUN = {"seed": 1, "global_batch_size": 16, "data_ranks": 2, "microbatches": 1, "precision": "fp32"}
 

@@ -10,15 +10,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.scale import simulate
+from hpcddp.checks import interval
+from hpcddp.checks.reduction.checksum import checksum
+from hpcddp.checks.replicas.difference import measure
+from hpcddp.checks.replicas.summary import LocalDigests, Summary
 from hpcddp.data.order import samples_at
 from hpcddp.errors import UsageError
-from hpcddp.parity import interval
-from hpcddp.parity.audit import checksum
-from hpcddp.parity.difference import measure
-from hpcddp.parity.digests import fingerprint
-from hpcddp.parity.inventory import Inventory, Summary
-from hpcddp.placement import Names, Piece, as_peers
-from hpcddp.strategies.stages import even_balance
+from hpcddp.parallel.stages import even_balance
+from hpcddp.tensors.digests import fingerprint
+from hpcddp.tensors.placement import LocalTensor, ModelIndex, as_peers
 
 quick = settings(max_examples=40, derandomize=True, deadline=None, database=None)
 
@@ -86,8 +86,10 @@ def test_shards_checksums_add_up(cut):
 @given(st.sets(st.integers(0, 5)))
 def test_the_summed_message_is_zero_only_when_all_peers_agree(wrong):
     def message(rank):
-        shard = Piece("weights", "w", torch.tensor([rank % 2 + (rank in wrong) / 2]), as_peers(range(rank % 2, 6, 2)))
-        return Inventory(rank, [shard, Piece("buffers", "b", torch.ones(1), range(6))], set()).message([])
+        shard = LocalTensor(
+            "weights", "w", torch.tensor([rank % 2 + (rank in wrong) / 2]), as_peers(range(rank % 2, 6, 2))
+        )
+        return LocalDigests(rank, [shard, LocalTensor("buffers", "b", torch.ones(1), range(6))], set()).message([])
 
     agree = all(len({rank in wrong for rank in range(first, 6, 2)}) == 1 for first in (0, 1))
     assert Summary.of(sum(map(message, range(6)))).agree is agree
@@ -110,9 +112,9 @@ def test_peers_that_take_turns_leave_no_value_unscanned(layout, ranks, data):
     tensors = [torch.ones(size).to(dtype) for size, dtype in layout]
 
     def summary():
-        pieces = [Piece("weights", str(index), each, range(ranks)) for index, each in enumerate(tensors)]
-        pieces.append(Piece("buffers", "empty", torch.ones(0), range(ranks)))
-        return Summary.of(sum(Inventory(rank, pieces, set()).message([]) for rank in range(ranks)))
+        pieces = [LocalTensor("weights", str(index), each, range(ranks)) for index, each in enumerate(tensors)]
+        pieces.append(LocalTensor("buffers", "empty", torch.ones(0), range(ranks)))
+        return Summary.of(sum(LocalDigests(rank, pieces, set()).message([]) for rank in range(ranks)))
 
     assert summary().finite
     spoilt = tensors[data.draw(st.integers(0, len(tensors) - 1))]
@@ -152,6 +154,6 @@ def test_a_flip_of_the_last_bit_shows_in_the_printed_values(dtype):
 
 
 def test_too_many_tensors_are_refused(monkeypatch):
-    monkeypatch.setattr("hpcddp.placement.MAX_TENSORS", 3)
+    monkeypatch.setattr("hpcddp.tensors.placement.MAX_TENSORS", 3)
     with pytest.raises(UsageError, match="4 tensors, over the limit"):
-        Names.of(torch.nn.GRUCell(2, 2))
+        ModelIndex.of(torch.nn.GRUCell(2, 2))

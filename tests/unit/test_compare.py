@@ -10,8 +10,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from hpcddp.cli import main
-from hpcddp.parity import stored
-from hpcddp.parity.format import Table, escape, open_snapshot, read_tables, unescape, widen, write_tables
+from hpcddp.compare import reader as stored
+from hpcddp.storage.hdf5 import Table, escape, open_snapshot, read_tables, unescape, widen, write_tables
 from tests.unit.run_files import model, write_model, write_snapshot
 
 GOOD = model()
@@ -123,7 +123,7 @@ class TestOneFile:
     def test_healthy_ranks_are_read_once(self, tmp_path, compare, monkeypatch):
         reads = []
         monkeypatch.setattr(
-            "hpcddp.parity.peers.scan", lambda data, name: reads.append(name) or stored.scan(data, name)
+            "hpcddp.compare.ranks.scan", lambda data, name: reads.append(name) or stored.scan(data, name)
         )
         status, found = compare(write_snapshot(tmp_path / "a.h5", [GOOD] * 64))
         assert (status, found["status"]) == (0, "equal")

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from hpcddp.backends.choice import Choice
+from hpcddp.backends.choice import BackendChoice
 from hpcddp.backends.cuda import CudaBackend
 from hpcddp.backends.hardware import Hardware
 from hpcddp.errors import UsageError
@@ -27,7 +27,7 @@ def open_rank(monkeypatch):
             torch.cuda, "get_device_properties", lambda device: SimpleNamespace(uuid=f"GPU-{shown[device.index]}")
         )
         job = SimpleNamespace(channel=channel, host="node", topology=SimpleNamespace(local_rank=local_rank))
-        backend = CudaBackend(job, Choice("cuda", "as asked", Hardware("", 0, 8, 0)))
+        backend = CudaBackend(job, BackendChoice("cuda", "as asked", Hardware("", 0, 8, 0)))
         backend._join = calls.append
         backend.open("auto", deterministic)
         assert calls == [backend.device, "nccl"], "NCCL uses the device that is current"

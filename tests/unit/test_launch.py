@@ -5,13 +5,13 @@ import sys
 
 import pytest
 
-from hpcddp import lock
+from hpcddp.checks.stalls import blame
 from hpcddp.errors import UsageError
 from hpcddp.launch import network
 from hpcddp.launch.control import ControlServer, ask
 from hpcddp.launch.launchers import detect
 from hpcddp.launch.topology import Seat, Topology
-from hpcddp.recovery.stalls import blame
+from hpcddp.runs import lock
 
 STEP = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "3"}
 TORCHRUN = {"TORCHELASTIC_RUN_ID": "x", "TORCHELASTIC_ERROR_FILE": "e", "RANK": "1", "WORLD_SIZE": "8"}
@@ -119,7 +119,7 @@ def no_locks(*_):
 def test_a_living_job_holds_its_folder_and_a_dead_one_does_not(tmp_path, monkeypatch, locks):
     if not locks:
         monkeypatch.setattr(lock.fcntl, "flock", no_locks)
-    code = f"from hpcddp.lock import *; held = FolderLock(Path({str(tmp_path)!r})); print(flush=True); input()"
+    code = f"from hpcddp.runs.lock import *; held = FolderLock(Path({str(tmp_path)!r})); print(flush=True); input()"
     with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         holder.stdout.readline()
         with pytest.raises(UsageError, match=f"process {holder.pid}"):

@@ -7,8 +7,8 @@ from typing import Literal
 import pytest
 
 from hpcddp.cli import main
+from hpcddp.config.options import Options, parse_period, parse_size
 from hpcddp.errors import UsageError
-from hpcddp.options import Options, parse_period, parse_size
 from hpcddp.workloads.loading import instantiate, load_class
 
 

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from hpcddp import world
 from hpcddp.backends import environment, hardware
-from hpcddp.backends.choice import Choice
+from hpcddp.backends.choice import BackendChoice
+from hpcddp.config.options import Options
 from hpcddp.launch.channel import Channel
 from hpcddp.launch.job import Job
 from hpcddp.launch.launchers import Launcher
-from hpcddp.launch.rendezvous import Meeting
+from hpcddp.launch.rendezvous import Rendezvous
 from hpcddp.launch.topology import Seat, Topology
-from hpcddp.options import Options
 
 
 class Rank35(Job):
@@ -21,7 +21,11 @@ class Rank35(Job):
 
     def __init__(self):
         self.rank, self.size, self.host, self.devices_opened = 35, 64, "node1", False
-        self.launcher, self.channel, self.meeting = Launcher("mpirun", "pmix"), Channel(), Meeting("127.0.0.1", 29500)
+        self.launcher, self.channel, self.meeting = (
+            Launcher("mpirun", "pmix"),
+            Channel(),
+            Rendezvous("127.0.0.1", 29500),
+        )
         seats = [Seat(rank // 32, f"node{rank // 32}", str(rank // 32), tuple(range(128))) for rank in range(64)]
         self.topology = Topology(35, seats)
         self._export()
@@ -31,7 +35,7 @@ if __name__ == "__main__":
     hardware.ROOT = Path(sys.argv[1])
     found = hardware.find_hardware()
     environment.export_fabric(found)
-    world._prepare_neuron(Rank35(), Choice("xla", "as asked", found, on_neuron=True), Options())
+    world._prepare_neuron(Rank35(), BackendChoice("xla", "as asked", found, on_neuron=True), Options())
     exported = dict(os.environ)
 
     from torch_xla._internal import neuron

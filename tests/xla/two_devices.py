@@ -20,14 +20,14 @@ import hpcddp
 from hpcddp.backends.choice import choose
 from hpcddp.backends.hardware import find_hardware
 from hpcddp.backends.xla import XlaBackend
+from hpcddp.checks.reduction.checksum import ReductionAudit
+from hpcddp.checks.reduction.diagnosis import ExpectedScale
 from hpcddp.data.order import samples_at
 from hpcddp.launch.channel import Channel
 from hpcddp.launch.progress import Progress
 from hpcddp.launch.topology import Topology, own_seat
-from hpcddp.parity.audit import Auditor
-from hpcddp.parity.reduction import Claim
-from hpcddp.parity.transfer import gather_whole
-from hpcddp.tensors import take_rows
+from hpcddp.tensors.nested import take_rows
+from hpcddp.tensors.transfer import gather_whole
 from hpcddp.world import World
 from tests import oracle, workloads
 from tests.xla import models
@@ -126,12 +126,12 @@ def train(world, strategy, workload, start):
     engine = hpcddp.parallelize(
         world, model, loss=workload.loss, optimizer=oracle.sgd(0.1), strategy=strategy, microbatches=2, clip_norm=CLIP
     )
-    inner, backend, seen = engine._strategy, world._backend, {"findings": []}
-    auditor = Auditor(world._job, inner.names.shapes)
-    auditor.armed = strategy != "fsdp"
-    if auditor.armed:
-        inner.hook_gradients(lambda name, _, gradient: auditor.capture(name, gradient))
-        inner.on_begin.append(auditor.forget)
+    inner, backend, seen = engine._strategy, world.backend, {"findings": []}
+    reduction_audit = ReductionAudit(world.job, inner.names.shapes)
+    reduction_audit.armed = strategy != "fsdp"
+    if reduction_audit.armed:
+        inner.hook_gradients(lambda name, _, gradient: reduction_audit.capture(name, gradient))
+        inner.on_begin.append(reduction_audit.forget)
 
     def end_step():
         seen["collectives"] = collectives([inner.norm, inner.totals, *inner.parameters.values()])
@@ -144,13 +144,13 @@ def train(world, strategy, workload, start):
         compiled = count("CompileTime")
         engine.forward_backward(*collate([dataset[int(index)] for index in indices.reshape(SIZE, -1)[world.rank]]))
         engine.step()
-        if auditor.armed:
-            claim = Claim(inner.local_totals.cpu()[1].item(), float(inner.clip_factor.cpu()), 2)
-            findings, _, (seen["audited"], _) = auditor.verify(step + 1, inner.gradient_pieces(), claim)
+        if reduction_audit.armed:
+            claim = ExpectedScale(inner.local_totals.cpu()[1].item(), float(inner.clip_factor.cpu()), 2)
+            findings, _, (seen["audited"], _) = reduction_audit.verify(step + 1, inner.gradient_pieces(), claim)
             seen["findings"] += map(str, findings)
     del backend.end_step
     executed = count("ExecuteTime")
-    whole = gather_whole(world._job, inner.pieces(), ("weights", "grads", "optimizer"))
+    whole = gather_whole(world.job, inner.pieces(), ("weights", "grads", "optimizer"))
     gate.wait()
     seen["late_compilations"], seen["graphs_to_read"] = count("CompileTime") - compiled, count("ExecuteTime") - executed
     gate.wait()
@@ -158,7 +158,7 @@ def train(world, strategy, workload, start):
     held_out = collate([workload.eval_dataset()[index] for index in range(11)])
     batches = [take_rows(held_out, 11, slice(at, at + 4)) for at in (0, 4, 8)][world.rank :: SIZE]
     seen |= {"loss": engine.loss(), "norm": engine.grad_norm(), "evaluation": engine.evaluate(batches)}
-    replicas = world._job.channel.allgather(
+    replicas = world.job.channel.allgather(
         [each.detach().cpu().numpy().tobytes() for each in inner.parameters.values()]
     )
     seen["replicas_agree"] = len(set(map(tuple, replicas))) == 1

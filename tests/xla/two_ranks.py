@@ -4,8 +4,8 @@ import os
 import sys
 
 from hpcddp.cli import main
+from hpcddp.config.options import Options
 from hpcddp.errors import HpcddpError
-from hpcddp.options import Options
 from hpcddp.world import join_job
 
 if __name__ == "__main__":

@@ -1,0 +1,132 @@
+"""Writing a checkpoint, beside training if asked, and publishing it atomically."""
+
+import secrets
+import shutil
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hpcddp.checkpointing import state
+from hpcddp.launch.job import Job
+from hpcddp.parallel.base import Strategy
+from hpcddp.runs.folder import cannot_write, step_name, sync_to_disk, writing
+from hpcddp.storage import dcp, manifest
+from hpcddp.tensors.placement import LocalTensor
+
+
+def unshared_hosts(job: Job, folder: Path) -> list[str]:
+    """The hosts that do not see what rank 0 writes in a folder that exists there."""
+    if len(job.topology.nodes) == 1:
+        return []
+
+    def plant() -> Path:
+        with writing(folder):
+            (probe := folder / f".probe-{secrets.token_hex(8)}").touch()
+        return probe
+
+    probe, until = job.channel.on_root(plant), time.monotonic() + 5  # a network file system may lag
+    while not (seen := job.topology.local_rank > 0 or probe.exists()) and time.monotonic() < until:
+        time.sleep(0.2)
+    blind = [rank for rank, sees in enumerate(job.channel.allgather(seen)) if not sees]
+    if job.rank == 0:
+        probe.unlink()
+    return job.topology.hosts_of(blind)
+
+
+class Saver:
+    """Every rank must call `begin` and `publish` together. Only the main thread talks to other ranks."""
+
+    def __init__(self, strategy: Strategy, folder: Path, keep: int) -> None:
+        self._strategy, self._folder, self._keep = strategy, folder, keep
+        self._job = strategy.job
+        self._written: Future[Any] | None = None
+        self._pool = ThreadPoolExecutor(1, "hpcddp-checkpoint")
+        self._staging: dict[str, torch.Tensor] = {}
+        self._pruning: Future[None] | None = None
+
+    @property
+    def pending(self) -> bool:
+        return self._written is not None
+
+    @property
+    def busy(self) -> bool:
+        return self._written is not None and not self._written.done()
+
+    def begin(self, extra: dict[str, Any], eval_loss: float | None = None, overlap: bool = False) -> None:
+        """With `overlap`, the state is copied first, so that training may go on until `publish`."""
+        self._job.progress.mark("saving a checkpoint")
+        pieces, self._manifest = state.capture(self._strategy, split=overlap)
+        self._manifest |= {"eval_loss": eval_loss, "extra": extra}
+        self._partial = self._folder / f"{step_name(self._strategy.steps)}.partial"
+        self._job.channel.on_root(self._clear)
+        if overlap or not self._strategy.backend.on_host:  # devices are read from the main thread only
+            pieces = [replace(each, tensor=self._staged(each)) for each in pieces]
+        self._written = self._pool.submit(self._write, pieces)
+
+    def _staged(self, piece: LocalTensor) -> torch.Tensor:
+        """A host copy, in memory that is kept for the next checkpoint: touching fresh pages takes most of the time."""
+        values, kept = piece.host(), self._staging.get(piece.key)
+        if not piece.tensor.is_cpu:
+            return values
+        if kept is None or (kept.shape, kept.dtype) != (values.shape, values.dtype):
+            kept = self._staging[piece.key] = torch.empty_like(values)
+        return kept.copy_(values)
+
+    def _clear(self) -> None:
+        self.settle()
+        with writing(self._partial):
+            shutil.rmtree(self._partial, ignore_errors=True)
+            self._partial.mkdir(parents=True)
+
+    def _write(self, pieces: list[LocalTensor]) -> tuple[Any, dict[str, Any]]:
+        try:
+            with torch.no_grad():
+                written = dcp.write_tensors(self._partial, self._job.rank, pieces)
+            return written, {
+                name: self._describe(name) for name in {each.storage_data.relative_path for each in written[1]}
+            }
+        except (OSError, RuntimeError) as error:
+            raise cannot_write(self._partial.with_suffix(""), error) from None
+
+    def _describe(self, name: str) -> dict[str, Any]:
+        path = self._partial / name
+        return {"bytes": path.stat().st_size, "xxh3_128": manifest.file_digest(path)}
+
+    def publish(self) -> Path:
+        """Wait for every rank's file, and then give the checkpoint its name."""
+        written, self._written = self._written, None
+        assert written is not None
+        channel = self._job.channel
+        try:
+            with self._job.progress.long("writing a checkpoint"):
+                written.exception()
+            everyone = channel.gather(channel.together(written.result))
+            return channel.on_root(lambda: self._publish(everyone))
+        except BaseException:
+            if self._job.rank == 0:
+                shutil.rmtree(self._partial, ignore_errors=True)  # a full disk needs the room back
+            raise
+
+    def _publish(self, everyone: list[tuple[Any, dict[str, Any]]]) -> Path:
+        final = self._partial.with_suffix("")
+        with writing(final):
+            dcp.write_metadata(self._partial, [written for written, _ in everyone])
+            files = {name: entry for _, theirs in everyone for name, entry in theirs.items()}
+            manifest.write_manifest(
+                self._partial, {**self._manifest, "files": files | {".metadata": self._describe(".metadata")}}
+            )
+            manifest.set_aside(self._folder, self._manifest["step"] - 1)
+            self._partial.rename(final)
+            sync_to_disk(self._folder)
+        self._pruning = self._pool.submit(manifest.prune, self._folder, self._keep)  # deleting gigabytes is slow
+        return final
+
+    def settle(self) -> None:
+        """Wait until old checkpoints are removed."""
+        if self._pruning is not None:
+            with self._job.progress.long("removing old checkpoints"), writing(self._folder):
+                self._pruning.result()

@@ -1,0 +1,1 @@
+"""Whether the reduced gradient is the mean of the ranks' own."""

@@ -1,0 +1,1 @@
+"""Whether a step equals one in plain PyTorch."""

@@ -1,0 +1,1 @@
+"""What each rank held, written to HDF5."""

@@ -1,0 +1,1 @@
+"""Comparing snapshots offline, without torch."""

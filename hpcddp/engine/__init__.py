@@ -1,0 +1,1 @@
+"""The training step, the same for every layout and backend."""

@@ -1,0 +1,1 @@
+"""The ways of splitting a model over ranks."""

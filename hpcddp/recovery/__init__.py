@@ -1,1 +1,0 @@
-"""Checkpoints, stop requests and the stall watchdog."""

@@ -1,0 +1,204 @@
+"""A run's folder, as docs/formats.md describes it."""
+
+import json
+import math
+import os
+import platform
+import re
+import secrets
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from hpcddp import __version__
+from hpcddp.errors import EXIT_PARITY, EXIT_STALL, EXIT_STOPPED, EXIT_USAGE, HpcddpError, UsageError
+from hpcddp.runs.lock import FolderLock
+
+FORMAT = 1
+CHECKS = ("replicas", "finite", "reduction", "reference")
+STATUSES = {0: "ok", EXIT_PARITY: "parity_failed", EXIT_STALL: "stalled", EXIT_STOPPED: "stopped"}
+
+_RUN_FILES = ("config.json", "result.json", "metrics.jsonl", "model.h5", "parity", "checkpoints")
+_PACKAGES = ("torch", "numpy", "h5py", "mpi4py", "torch-xla", "torch-neuronx", "neuronx-cc", "libneuronxla")
+_ALLOWED = re.compile(
+    r"(NEURON|TORCH_NEURONX|XLA|PJRT|FI|CCOM|NCCL|GLOO|OMP|MKL|CUBLAS)_.*|CUDA_VISIBLE_DEVICES|MALLOC_ARENA_MAX"
+    r"|OMPI_MCA_(pml|btl|mtl)|SLURM_(JOB_ID|JOB_NODELIST|JOB_PARTITION|NTASKS|CPUS_PER_TASK|RESTART_COUNT)"
+)
+_SECRET = re.compile("KEY|TOKEN|SECRET|PASSW|CREDENTIAL|AUTH")
+
+
+def new_folder() -> Path:
+    return Path("runs") / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+
+
+def step_name(step: int) -> str:
+    return f"step-{step:08d}"
+
+
+def versions() -> dict[str, str]:
+    found = {"hpcddp": __version__, "python": platform.python_version()}
+    for name in _PACKAGES:
+        try:
+            found[name] = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            continue
+    return found
+
+
+def recorded_environment() -> dict[str, str]:
+    allowed = sorted(name for name in os.environ if _ALLOWED.fullmatch(name) and not _SECRET.search(name))
+    return {name: re.sub(r"://[^/@\s]*@", "://", os.environ[name]) for name in allowed}
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON, in which a number that is not finite is null."""
+
+    def clean(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {key: clean(each) for key, each in item.items()}
+        if isinstance(item, list | tuple):
+            return [clean(each) for each in item]
+        return None if isinstance(item, float) and not math.isfinite(item) else item
+
+    return json.dumps(clean(value), indent=indent, default=str)
+
+
+def sync_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        if not path.is_dir():  # some file systems cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def writing(what: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise cannot_write(what, error) from None
+
+
+def cannot_write(what: Path, error: BaseException) -> HpcddpError:
+    cause: BaseException | None = error
+    while cause is not None and not getattr(cause, "errno", None):
+        cause = cause.__cause__ or cause.__context__
+    reason = os.strerror(cause.errno) if isinstance(cause, OSError) and cause.errno else str(error)
+    return UsageError(
+        f"cannot write {what}: {reason}. Free some space or fix the folder's permissions, or give another --out; "
+        "what was written before is whole."
+    )
+
+
+def write_atomically(path: Path, text: str) -> None:
+    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
+    with writing(path):
+        try:
+            partial.write_text(text)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    """The whole lines of a JSON-lines file; a job that was killed may have left half of one."""
+    found = []
+    for line in path.read_text(errors="replace").splitlines() if path.exists() else []:
+        try:
+            found.append(json.loads(line))
+        except ValueError:
+            continue
+    return found
+
+
+def new_result(**layout: Any) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        "status": None,
+        "exit_status": None,
+        "attempt": 1,
+        "steps": 0,
+        **layout,
+        "checks": {name: {"status": "off", "steps": 0, "tensors": 0, "bytes": 0} for name in CHECKS},
+        "last_verified_step": None,
+        "parity_every": None,
+        "findings": [],
+        "warnings": [],
+        "transient": [],
+        "suspect_hosts": [],
+        "error": None,
+        "resumed_from": None,
+        "skipped_steps": [],
+        "checkpoint": None,
+    }
+
+
+class RunFolder:
+    """Rank 0's hold on the folder."""
+
+    def __init__(self, path: Path, continuing: bool, fix: str) -> None:
+        self.path = path
+        self._writing = threading.Lock()  # a failure elsewhere is recorded from another thread
+        if path.exists() and not path.is_dir():
+            raise UsageError(f"{path} is a file, and a run needs a folder; give --out another name.")
+        self._made = not path.exists()
+        with writing(path):
+            path.mkdir(parents=True, exist_ok=True)
+            self._lock = FolderLock(path)
+        try:
+            self.history = read_lines(path / "history.jsonl")
+            self._check(continuing, fix)
+        except BaseException:
+            self._lock.release()
+            raise
+        self.attempt = 1 + sum(event.get("event") == "start" for event in self.history) * continuing
+
+    def _check(self, continuing: bool, fix: str) -> None:
+        held = [name for name in _RUN_FILES if (self.path / name).exists()]
+        last = self.history[-1] if self.history else {}
+        # A first attempt that was refused before its first step leaves nothing to lose.
+        refused = last.get("exit_status") == EXIT_USAGE and set(held) <= {"config.json", "result.json"}
+        if held and not continuing and not refused:
+            raise UsageError(f"{self.path} already holds a run ({held[0]}), and a run is never overwritten; {fix}.")
+        if newer := [event["format"] for event in self.history if event.get("format", FORMAT) > FORMAT]:
+            raise UsageError(f"{self.path} has format {newer[0]}, newer than this release's {FORMAT}; upgrade hpcddp.")
+
+    def start(self, config: dict[str, Any], **details: Any) -> None:
+        self.write("config.json", config)
+        self.withdraw_result()
+        self.note("start", **details)
+
+    def write(self, name: str, content: dict[str, Any], indent: int | None = 2) -> None:
+        with self._writing:
+            write_atomically(self.path / name, to_json({"format": FORMAT, **content}, indent) + "\n")
+
+    def withdraw_result(self) -> None:
+        (self.path / "result.json").unlink(missing_ok=True)
+
+    def append(self, name: str, line: dict[str, Any]) -> None:
+        with self._writing, writing(self.path / name), open(self.path / name, "a+b") as file:
+            torn = file.tell() > 0 and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
+            file.write(b"\n" * torn + to_json(line).encode() + b"\n")
+
+    def note(self, event: str, **details: Any) -> None:
+        self.append("history.jsonl", {"format": FORMAT, "event": event, "attempt": self.attempt, **details})
+
+    def cut_metrics(self, last_step: int) -> None:
+        """Drop the lines of steps that are about to be taken again."""
+        path = self.path / "metrics.jsonl"
+        if path.exists():
+            write_atomically(
+                path, "".join(to_json(line) + "\n" for line in read_lines(path) if line["step"] <= last_step)
+            )
+
+    def release(self) -> None:
+        self._lock.release()
+        if self._made and not any(self.path.iterdir()):  # the command was refused
+            self.path.rmdir()

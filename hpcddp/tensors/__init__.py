@@ -1,0 +1,1 @@
+"""Tensors in nested batches, on the host, and spread over ranks."""

@@ -1,0 +1,70 @@
+"""Tensors inside nested batches."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hpcddp.errors import UsageError
+
+
+def map_leaves(change: Callable[[Any], Any], value: Any, kind: type = Tensor) -> Any:
+    """A copy of nested tuples, lists and mappings with `change` applied to each leaf of type `kind`."""
+    if isinstance(value, kind):
+        return change(value)
+    if isinstance(value, Mapping):
+        changed = copy.copy(value) if isinstance(value, MutableMapping) else {}
+        for key, item in value.items():
+            changed[key] = map_leaves(change, item, kind)
+        return changed
+    if isinstance(value, tuple | list):
+        items = [map_leaves(change, item, kind) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    return value
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Mapping | tuple | list):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(item)
+
+
+def call(model: Callable[..., Any], inputs: Any) -> Any:
+    """A tuple input is passed as positional arguments, a dict as keywords."""
+    if isinstance(inputs, Mapping):
+        return model(**inputs)
+    return model(*inputs) if isinstance(inputs, tuple | list) else model(inputs)
+
+
+def batch_rows(inputs: Any, target: Any) -> int:
+    """The weight of a batch's mean loss: the length of its target, or else of its input."""
+    for tensor in tensors_in((target, inputs)):
+        if tensor.dim():
+            return tensor.shape[0]
+    raise UsageError(
+        "this batch holds no tensor with a batch dimension; give batches whose first dimension is samples."
+    )
+
+
+def take_rows(value: Any, rows: int, index: Any) -> Any:
+    """Index every tensor that has one row for each sample."""
+    return map_leaves(lambda tensor: tensor[index] if tensor.shape[:1] == (rows,) else tensor, value)
+
+
+def share(total: int, parts: int, index: int) -> range:
+    """One of `parts` consecutive ranges whose lengths differ by at most one, the longer first."""
+    size, longer = divmod(total, parts)
+    start = index * size + min(index, longer)
+    return range(start, start + size + (index < longer))
+
+
+def non_finite_rows(value: Any, rows: int) -> list[int]:
+    bad = torch.zeros(rows, dtype=torch.bool)
+    for tensor in tensors_in(value):
+        if tensor.is_floating_point() and tensor.shape[:1] == (rows,) and tensor.numel():
+            bad |= ~tensor.detach().cpu().isfinite().reshape(rows, -1).all(1)
+    return bad.nonzero().flatten().tolist()

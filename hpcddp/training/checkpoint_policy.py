@@ -1,0 +1,163 @@
+"""A training run's checkpoints: when to save, when to stop, and how to roll back."""
+
+import math
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from hpcddp.checkpointing.checkpoints import newest_good
+from hpcddp.checkpointing.saving import Saver, unshared_hosts
+from hpcddp.checks.checker import Checker
+from hpcddp.checks.replicas.causes import tensor_names
+from hpcddp.checks.replicas.difference import measure
+from hpcddp.config.options import Options, parse_period
+from hpcddp.errors import EXIT_PARITY, ParityError, UsageError, name_ranks, name_some
+from hpcddp.launch import signals
+from hpcddp.launch.logs import log
+from hpcddp.parallel.base import Strategy
+from hpcddp.record import Record
+from hpcddp.runs.folder import step_name
+
+
+def can_checkpoint(record: Record, options: Options) -> bool:
+    """Checkpoints need a folder that all nodes share. Without one, asking for them is refused and the default warns."""
+    assert record.path is not None
+    if options.checkpoint_every == "off" and not (options.resume or options.resume_from):
+        return False
+    if not (hosts := unshared_hosts(record.job, record.path)):
+        return options.checkpoint_every != "off"
+    problem = f"{name_some(hosts)} cannot see {record.path}, and checkpoints need a folder that all nodes share"
+    if options.checkpoint_every or options.resume or options.resume_from or options.on_mismatch == "rollback":
+        raise UsageError(f"{problem}; give an --out on a shared file system.").on_every_rank()
+    log.warning(
+        f"{problem}. This run saves none and cannot be resumed; for that, give an --out on a shared file system."
+    )
+    return False
+
+
+class CheckpointPolicy:
+    """Every rank must make each call."""
+
+    def __init__(
+        self, record: Record, options: Options, strategy: Strategy, checker: Checker, enabled: bool, run: dict[str, Any]
+    ) -> None:
+        assert record.path is not None
+        self._record, self._options, self._strategy, self._checker = record, options, strategy, checker
+        self._job, self._folder, self._run = record.job, record.path / "checkpoints", run
+        self.enabled = enabled
+        self._saver = Saver(strategy, self._folder, options.keep)
+        self._steps, self._seconds = parse_period(options.checkpoint_every)
+        self._saved_at = time.monotonic()
+        self._failure: ParityError | None = None  # the one that is being replayed
+        self._failed_step = 0
+        self._failed_state: dict[str, Tensor] = {}
+
+    def agree(self, step: int) -> tuple[bool, bool]:
+        """Whether to save and whether to stop after this step. Deciding first lets every check cover that step."""
+        late = self._seconds is not None and self._job.rank == 0 and time.monotonic() - self._saved_at >= self._seconds
+        flags = np.array([signals.requested.is_set(), late, self._saver.busy], np.int64)
+        stop, late, busy = self._job.channel.sum(flags).tolist()
+        if self._saver.pending and not busy:
+            self.publish()
+        due = stop or late or (self._steps is not None and step % self._steps == 0)
+        return bool(self.enabled and due), bool(stop)
+
+    def save(self, eval_loss: float | None = None, overlap: bool = False) -> None:
+        """The step's checks must have passed."""
+        self.publish()
+        self._saved_at = time.monotonic()
+        self._checker.check_devices(self._strategy.steps)
+        if not self._options.compare_params and not self._checker.all_finite():
+            log.warning(f"step {self._strategy.steps} is not finite, so it gets no checkpoint.")
+            return
+        self._saver.begin(
+            {"train": self._run}, eval_loss if eval_loss is None or math.isfinite(eval_loss) else None, overlap
+        )
+        if not overlap:
+            self.publish()
+
+    def publish(self) -> None:
+        if self._saver.pending:
+            step = self._record.result["checkpoint"] = int(self._saver.publish().name.removeprefix("step-"))
+            if self._record.folder is not None:
+                self._record.folder.note("checkpoint", step=step)
+
+    def close(self) -> None:
+        self.publish()
+        self._job.channel.together(self._saver.settle)
+
+    @property
+    def replaying(self) -> bool:
+        return self._failure is not None
+
+    def _suspect_tensors(self, error: ParityError) -> dict[str, Tensor]:
+        names = {name for each in error.findings for name in each.tensors[:4]}
+        pieces = [each for each in self._strategy.pieces() if names.intersection(tensor_names([each.key]))]
+        return {each.key: each.host().clone() for each in pieces if not each.local}
+
+    def roll_back(self, error: ParityError) -> None:
+        """Go back to the last checkpoint, or raise if that is not wanted or the fault has come back."""
+        record, step = self._record, self._strategy.steps
+        self.publish()  # it was verified before this fault, and is the way back
+        # A step that the reference rejects would be rejected again.
+        if self._options.on_mismatch != "rollback" or any(each.check == "reference" for each in error.findings):
+            raise error
+        if self.replaying:
+            for each in error.findings:
+                each.evidence += (
+                    f" It came back when the steps were replayed and each was checked, so step {step} "
+                    "is the first bad one."
+                )
+            record.record_findings(error.findings, EXIT_PARITY)
+            if hosts := record.result["suspect_hosts"]:
+                error.findings[0].advice += f" With Slurm: --exclude={','.join(hosts)}"
+                record.record_findings(error.findings, EXIT_PARITY)
+            raise error
+        checkpoint = newest_good(self._job, self._folder)
+        if checkpoint is None:
+            raise error
+        error.snapshot = self._job.channel.on_root(lambda: self._keep_snapshot(error, step))
+        log.warning(f"{error}\nrolling back to step {checkpoint.manifest['step']}, to replay with every step checked")
+        self._failure, self._failed_step, self._failed_state = error, step, self._suspect_tensors(error)
+        checkpoint.load(self._strategy, keep_lr=True)
+        record.clear_findings()
+        record.result["last_verified_step"] = self._checker.agreed_at = self._strategy.steps
+        if record.folder is not None:
+            record.folder.cut_metrics(self._strategy.steps)
+            record.folder.note(
+                "rollback", step=step, to=self._strategy.steps, findings=[asdict(each) for each in error.findings]
+            )
+
+    def _keep_snapshot(self, error: ParityError, step: int) -> str | None:
+        """The replay may write a snapshot of the same step."""
+        if error.snapshot is None or self._record.path is None:
+            return None
+        number = len(list((self._record.path / "parity").glob("rolled-back-*"))) + 1
+        name = f"rolled-back-{number}-{step_name(step)}.h5"
+        (self._record.path / "parity" / f"{step_name(step)}.h5").rename(self._record.path / "parity" / name)
+        return str(Path(error.snapshot).with_name(name))
+
+    def passed(self) -> None:
+        """A step has passed its checks. If it is the one that failed before, that fault was transient."""
+        if self._failure is None or self._strategy.steps < self._failed_step:
+            return
+        now = self._suspect_tensors(self._failure)
+        own = {key: measure(was, now.get(key)).largest for key, was in self._failed_state.items()}
+        gaps = self._job.channel.allgather(own)
+        for each in self._failure.findings:
+            # The replay settles a tie. Gradients carry some of the error to every rank, but far less of it.
+            keys = set.intersection(*(set(gaps[rank]) for rank in each.ranks))
+            least = {key: min(gaps[rank][key] for rank in each.ranks) for key in keys}
+            if guilty := [rank for rank in each.ranks if any(gaps[rank][key] > 10 * least[key] for key in keys)]:
+                each.ranks, each.hosts = guilty, self._job.topology.hosts_of(guilty)
+                each.evidence += f" The replay showed that {name_ranks(guilty)} had been wrong."
+            self._record.result["transient"].append(asdict(each))
+            log.warning(
+                f"the fault at step {each.step} on {name_ranks(each.ranks)} ({name_some(each.hosts)}) did not "
+                "return; it is recorded as transient."
+            )
+        self._failure = None

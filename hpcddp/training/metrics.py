@@ -1,0 +1,112 @@
+"""Progress and metrics: a bar at a terminal, plain lines in a log, and the run's files."""
+
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+from hpcddp.engine.engine import Engine
+from hpcddp.errors import UsageError
+from hpcddp.launch.launchers import at_terminal
+from hpcddp.launch.logs import log
+from hpcddp.record import Record
+from hpcddp.training.run_plan import RunPlan
+
+Listener = Callable[[dict[str, Any]], None]
+_RANKS_FILE_SECONDS = 10
+_BAR = "{n_fmt}/{total_fmt} |{bar}| {remaining} left{postfix}"
+
+
+def clock(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02d}:{rest:02d}"
+
+
+class MetricsLogger:
+    def __init__(self, record: Record, run_plan: RunPlan, engine: Engine, listener: Listener | None) -> None:
+        self._record, self._run_plan, self._engine, self._listener = record, run_plan, engine, listener
+        self._job = record.job
+        self._steps = self._logged_steps = 0
+        self._seconds = self._logged_seconds = 0.0
+        self._ranks_written = -float("inf")
+        self._bar: Any = None
+        self._board = self._job.channel.together(self._open_board)
+        if self._job.rank == 0 and at_terminal(self._job.launcher):
+            from tqdm import tqdm
+
+            # A launcher's pseudo-terminal does not know the real one's width.
+            self._bar = tqdm(total=run_plan.last_step, initial=engine.steps, bar_format=_BAR, file=sys.stdout, ncols=79)
+
+    def _open_board(self) -> Any:
+        if not self._run_plan.options.tensorboard or self._record.folder is None:
+            return None
+        try:
+            from torch.utils.tensorboard import SummaryWriter
+        except ImportError:
+            raise UsageError("--tensorboard needs the tensorboard package; pip install tensorboard.") from None
+        return SummaryWriter(str(self._record.folder.path / "tensorboard"), purge_step=self._engine.steps + 1)
+
+    def count(self, seconds: float) -> None:
+        self._steps += 1
+        self._seconds += seconds
+        if self._bar is not None:
+            self._bar.update(self._engine.steps - self._bar.n)
+
+    def log(self, evaluation: dict[str, float] | None) -> None:
+        """Every rank must call it."""
+        engine, run_plan, step = self._engine, self._run_plan, self._engine.steps
+        began = time.perf_counter()
+        loss = engine.loss()  # waits for the device, whose time belongs to the steps
+        self._seconds += time.perf_counter() - began
+        pace = (self._seconds - self._logged_seconds) / max(1, self._steps - self._logged_steps)
+        self._logged_steps, self._logged_seconds = self._steps, self._seconds
+        strategy = engine._strategy
+        own = (strategy.compute_seconds / self._steps, self._seconds / self._steps, strategy.backend.peak_memory())
+        line: dict[str, Any] = {
+            "step": step,
+            "loss": loss,
+            "lr": float(engine.optimizer.param_groups[0]["lr"]),
+            "step_seconds": pace,
+            "samples_per_second": run_plan.global_batch_size / pace,
+            "grad_norm": engine.grad_norm(),
+        }
+        ranks = self._job.channel.gather(own)
+        line["peak_memory_bytes"] = max((memory for _, _, memory in ranks), default=own[2])
+        if tokens := getattr(run_plan.workload, "tokens_per_sample", None):
+            line["tokens_per_second"] = line["samples_per_second"] * tokens
+        if evaluation is not None:
+            line["eval"] = evaluation
+        if self._listener is not None:
+            self._listener(line)
+        if (folder := self._record.folder) is None:
+            return
+        folder.append("metrics.jsonl", line)
+        self._show(line)
+        if step == run_plan.last_step or time.monotonic() - self._ranks_written > _RANKS_FILE_SECONDS:
+            columns = dict(zip(("compute_seconds", "step_seconds", "peak_memory_bytes"), zip(*ranks)))
+            folder.write("ranks.json", {"step": step, "hosts": self._job.topology.hosts, **columns}, indent=None)
+            self._ranks_written = time.monotonic()
+
+    def _show(self, line: dict[str, Any]) -> None:
+        step, last = line["step"], self._run_plan.last_step
+        unit = "tokens" if "tokens_per_second" in line else "samples"
+        text = f"loss {line['loss']:<8.5g} {line[unit + '_per_second']:,.0f} {unit}/s"
+        if self._bar is not None:
+            self._bar.set_postfix_str(text, refresh=False)
+        else:
+            log.info(
+                f"step {step:>{len(str(last))}}/{last}  {text}  {clock((last - step) * line['step_seconds'])} left"
+            )
+        if "eval" in line:
+            scores = "  ".join(f"{name} {value:.5g}" for name, value in line["eval"].items() if name != "samples")
+            log.info(f"held out at step {step}: {scores}  ({line['eval']['samples']:,} samples)")
+        if self._board is not None:
+            scalars = {**line, **{f"eval/{name}": value for name, value in line.get("eval", {}).items()}}
+            for name in scalars.keys() - {"step", "eval"}:
+                self._board.add_scalar(name, scalars[name], step)
+
+    def close(self) -> None:
+        for each in (self._bar, self._board):
+            if each is not None:
+                each.close()
+        self._bar = self._board = None

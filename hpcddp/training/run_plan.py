@@ -1,0 +1,171 @@
+"""What the options and the workload come to on this many ranks."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from hpcddp.backends.choice import BackendChoice
+from hpcddp.config.options import DEFAULT_BATCH_SIZE, DEFAULT_LR, DEFAULT_STEPS, Options, flag, parse_balance
+from hpcddp.data.batches import Batch, IndexedDataset, StepLoader, seed_generators
+from hpcddp.engine.engine import Engine
+from hpcddp.engine.parallelize import parallelize
+from hpcddp.errors import UsageError, counted
+from hpcddp.launch.job import Job
+from hpcddp.launch.logs import log
+from hpcddp.parallel.plan import Split
+from hpcddp.world import World
+
+
+@dataclass
+class RunPlan:
+    options: Options
+    workload: Any
+    split: Split
+    samples: IndexedDataset
+    held_out: IndexedDataset | None
+    global_batch_size: int
+    microbatches: int
+    last_step: int
+
+    def steps_of(self, data_rank: int) -> StepLoader:
+        return StepLoader(
+            self.samples, self.options.seed, self.global_batch_size, data_rank, self.split.data_size, self.microbatches
+        )
+
+    def evaluation_batches(self, data_rank: int) -> Iterator[Batch]:
+        assert self.held_out is not None
+        rows = -(-self.global_batch_size // (self.split.data_size * self.microbatches))
+        return self.held_out.evaluation(data_rank, self.split.data_size, rows)
+
+    def build_model(self) -> nn.Module:
+        seed_generators(self.options.seed, "model")
+        torch.manual_seed(self.options.seed)  # as a plain script would, so that it can start from the same weights
+        model: nn.Module = self.workload.model()
+        return model
+
+    def build_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
+        options = self.options
+        if build := self.method("optimizer"):
+            return build(model, options.lr)
+        kind = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[
+            options.optimizer or "sgd"
+        ]
+        settings = {"lr": DEFAULT_LR} | {
+            name: value for name in ("lr", "momentum", "weight_decay") if (value := getattr(options, name)) is not None
+        }
+        return kind([each for each in model.parameters() if each.requires_grad], **settings)
+
+    def lr_factor(self, step: int) -> float:
+        return self.options.lr_factor(step, self.last_step)
+
+    def method(self, name: str) -> Callable[..., Any] | None:
+        return method(self.workload, name)
+
+    def build_engine(self, world: World) -> Engine:
+        options = self.options
+        torch.manual_seed(options.seed)
+        engine = parallelize(
+            world,
+            self.build_model,
+            loss=self.workload.loss,
+            optimizer=self.build_optimizer,
+            strategy=options.strategy,
+            microbatches=self.microbatches,
+            stages=options.stages,
+            balance=parse_balance(options.balance),
+            layers=self.method("layers"),
+            pipeline_schedule=options.pipeline_schedule,
+            shard_size=options.shard_size,
+            activation_checkpointing=options.activation_checkpointing,
+            clip_norm=options.clip_norm,
+            clip_norm_type=float(options.clip_norm_type),
+            schedule=self.lr_factor if options.warmup_steps or options.schedule != "constant" else None,
+            precision=options.precision,
+            compile=options.compile,
+        )
+        engine._strategy.seed = options.seed  # model() may have seeded torch itself
+        return engine
+
+
+def method(workload: Any, name: str) -> Callable[..., Any] | None:
+    """An optional method. A field of the same name, such as a number of `layers`, is not one."""
+    found = getattr(workload, name, None)
+    return found if callable(found) else None
+
+
+def check_optimizer_options(options: Options, workload: Any) -> None:
+    given = [flag(name) for name in ("optimizer", "momentum", "weight_decay") if getattr(options, name) is not None]
+    if given and method(workload, "optimizer"):
+        raise UsageError(
+            f"the workload {type(workload).__name__} builds its own optimizer, so {given[0]} would have no effect; "
+            "drop it. Only --lr reaches optimizer(model, lr)."
+        )
+
+
+def make_run_plan(
+    job: Job, choice: BackendChoice, options: Options, workload: Any, split: Split, saved_batch: int | None
+) -> RunPlan:
+    """Every rank must call it. `saved_batch` is the global batch size of the run that is being resumed."""
+    together = job.channel.together
+
+    def load(name: str) -> IndexedDataset | None:
+        seed_generators(options.seed, name)  # a data set made at random is then the same on every rank
+        with job.progress.long(f"{name}()"):
+            dataset = build() if (build := method(workload, name)) else None
+        return (
+            None
+            if dataset is None and name != "dataset"
+            else IndexedDataset(dataset, method(workload, "collate"), options.seed, name)
+        )
+
+    samples = together(lambda: load("dataset"))
+    held_out = together(lambda: load("eval_dataset")) if options.eval_every != 0 else None
+    assert samples is not None
+    sizes = job.channel.allgather((samples.size, held_out and held_out.size))
+    batch = saved_batch or options.global_batch_size or (options.batch_size or DEFAULT_BATCH_SIZE) * split.data_size
+    microbatches = options.microbatches or max(1, min(split.microbatches, batch // split.data_size))
+
+    def check() -> None:
+        if len(set(sizes)) > 1:
+            odd = next(rank for rank, size in enumerate(sizes) if size != sizes[0])
+            raise UsageError(
+                f"rank 0 has {sizes[0][0]:,} samples and {sizes[0][1] or 0:,} held out, but rank {odd} on "
+                f"{job.topology.hosts[odd]} has {sizes[odd][0]:,} and {sizes[odd][1] or 0:,}. Give every rank the "
+                "whole data set, from the same files; hpcddp shares it out."
+            )
+        if options.eval_every and held_out is None:
+            raise UsageError(
+                f"--eval-every needs held-out data, and {type(workload).__name__} has no eval_dataset(); add one, or "
+                "drop the option."
+            )
+        _check_batch(batch, split.data_size, microbatches, choice.name == "xla")
+
+    together(check)
+    last = options.steps or DEFAULT_STEPS
+    if options.epochs is not None:
+        last = math.ceil(options.epochs * samples.size / batch)
+        if extra := last * batch - math.ceil(options.epochs * samples.size):
+            log.info(
+                f"--epochs {options.epochs:g} is {counted(last, 'step')}; the last is filled with "
+                f"{counted(extra, 'sample')} of the next epoch"
+            )
+    return RunPlan(options, workload, split, samples, held_out, batch, microbatches, last)
+
+
+def _check_batch(batch: int, data_size: int, microbatches: int, fixed_shapes: bool) -> None:
+    parts = data_size * microbatches
+    layout = f"{counted(data_size, 'data rank')} with {microbatches} microbatch{'es' * (microbatches > 1)} each"
+    if batch < parts:
+        raise UsageError(
+            f"a global batch of {batch} cannot give a sample to {layout}; use --global-batch-size {parts} or more, "
+            "or fewer ranks or microbatches."
+        )
+    if fixed_shapes and batch % data_size:
+        raise UsageError(
+            f"a global batch of {batch} does not divide among {counted(data_size, 'rank')}, and XLA needs the same "
+            f"shapes on all of them; use --global-batch-size {-(-batch // data_size) * data_size}."
+        )
