@@ -4,6 +4,8 @@ import ctypes
 import os
 import re
 import resource
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from hpcddp.backends.choice import BackendChoice
@@ -22,6 +24,7 @@ _DERIVED = (
     "PJRT_LOCAL_PROCESS_COUNT",
     "PJRT_LOCAL_PROCESS_RANK",
 )
+_OF_A_RANK = (*_DERIVED, "TORCHELASTIC_RUN_ID", "NEURON_RT_VISIBLE_CORES")
 _TOOLS = "/opt/aws/neuron/bin"
 _M_ARENA_MAX = -8  # from glibc's malloc.h
 
@@ -64,8 +67,19 @@ def compiler_narrows() -> bool:
 
 def compiler_environment() -> dict[str, str]:
     """For the compiler's driver, which must not take itself for a rank and derive torch_xla's settings again."""
-    own = {*_DERIVED, *_EXTRACTION, "TORCHELASTIC_RUN_ID", "NEURON_RT_VISIBLE_CORES"}
-    return {name: value for name, value in os.environ.items() if name not in own}
+    return {name: value for name, value in os.environ.items() if name not in (*_OF_A_RANK, *_EXTRACTION)}
+
+
+@contextmanager
+def outside_the_job() -> Iterator[None]:
+    """A process started in this block may import torch_xla, which would otherwise derive the rank's core a second
+    time, from the one core that is left, and raise."""
+    on_neuron_xla = os.environ.get("PJRT_DEVICE") == "NEURON"
+    hidden = {name: os.environ.pop(name) for name in _OF_A_RANK if on_neuron_xla and name in os.environ}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
 
 
 def check_placement(choice: BackendChoice, topology: Topology) -> None:
