@@ -31,7 +31,7 @@ if __name__ == "__main__":
         count(metrics_logger, seconds)
         if metrics_logger._engine.steps % block == 0:
             began = time.perf_counter()
-            turn(metrics_logger._record.result["parity_every"])
+            turn(metrics_logger._record.result.parity_every)
             paused += time.perf_counter() - began
 
     MetricsLogger.count = counted

@@ -1,17 +1,20 @@
 """A run's verdict as it builds up on every rank, and its way into result.json."""
 
+import threading
 from collections.abc import Sequence
-from dataclasses import asdict
+from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hpcddp.errors import EXIT_PARITY, EXIT_STALL, Finding, HpcddpError
+from hpcddp.errors import EXIT_CRASH, EXIT_PARITY, EXIT_STALL, Finding, HpcddpError
 from hpcddp.launch import exits
 from hpcddp.launch.failures import Failure
 from hpcddp.launch.job import Job
 from hpcddp.launch.logs import log
 from hpcddp.launch.mpi import library_name
 from hpcddp.runs import folder as runs
+from hpcddp.runs.result import STATUSES, CheckStatus, RankError, Result
 
 # Causes that follow the hardware. The rest would return on any other host.
 HOST_FAULTS = (
@@ -28,15 +31,36 @@ HOST_FAULTS = (
 
 
 class Record:
+    """The one writer of a run's `Result`. The watchdogs' threads may call it while the main thread does."""
+
     def __init__(self, job: Job, backend: str, strategy: str) -> None:
         self.job = job
         self.path: Path | None = None  # known on every rank
         self.folder: runs.RunFolder | None = None  # rank 0's
-        self.result = runs.new_result(
-            world_size=job.size, nodes=len(job.topology.nodes), backend=backend, strategy=strategy
-        )
+        self._result = Result(world_size=job.size, nodes=len(job.topology.nodes), backend=backend, strategy=strategy)
+        self._live: dict[str, Any] | None = None
+        self._changing = threading.RLock()  # never held while writing, since the file system may be what has stalled
+        self._writing = threading.Lock()
         self.shown_path = Path()  # as the user wrote it
         self._started = False
+
+    @property
+    def result(self) -> Result:
+        """The verdict so far."""
+        return self._result
+
+    def live_result(self) -> dict[str, Any]:
+        """The result as result.json has it, in one dict that stays up to date."""
+        with self._changing:
+            if self._live is None:
+                self._live = self._result.to_dict()
+            return self._live
+
+    def _update(self, **changes: Any) -> None:
+        with self._changing:
+            self._result = replace(self._result, **changes)
+            if self._live is not None:
+                _merge(self._live, self._result.to_dict(*changes))
 
     def claim(self, out: str | Path | None, continuing: bool = False, fix: str = "give another --out") -> Path:
         """Take the folder. Nothing in it changes before `start`, so a refused command loses nothing."""
@@ -46,11 +70,13 @@ class Record:
             self.folder = runs.RunFolder(path.absolute(), continuing, fix)
             return path, self.folder.path, self.folder.attempt
 
-        self.shown_path, self.path, self.result["attempt"] = self.job.channel.on_root(take)
+        self.shown_path, self.path, attempt = self.job.channel.on_root(take)
+        self._update(attempt=attempt)
         self.job.out, self.job.on_failure = self.path, self.fail
         return self.path
 
     def start(self, command: str, options: dict[str, Any], workload: dict[str, Any], **details: Any) -> None:
+        """Write config.json and begin this attempt's history. Every rank must call it."""
         job = self.job
 
         def write() -> None:
@@ -70,53 +96,127 @@ class Record:
         job.channel.on_root(write)
         self._started = True
 
+    def set_start(self, step: int, resumed_from: str | None, skipped: Sequence[range]) -> None:
+        """Where training begins, and the steps that it will leave out."""
+        spans = tuple((span[0], span[-1]) for span in skipped)
+        self._update(steps=step, resumed_from=resumed_from, skipped_steps=spans)
+
+    def set_strategy(self, strategy: str) -> None:
+        """How a script's model turned out to be split."""
+        self._update(strategy=strategy)
+
+    def set_steps(self, steps: int) -> None:
+        """The number of steps taken."""
+        self._update(steps=steps)
+
+    def set_checkpoint(self, step: int) -> None:
+        """The step of the newest checkpoint in this run's folder."""
+        self._update(checkpoint=step)
+
+    def set_verified(self, step: int, interval: int) -> None:
+        """Every check has passed at this step, and the next is due in `interval` steps."""
+        self._update(last_verified_step=step, parity_every=interval)
+
+    def _update_check(self, name: str, **changes: Any) -> None:
+        with self._changing:
+            checks = self._result.checks
+            self._update(checks={**checks, name: replace(checks.get(name, CheckStatus()), **changes)})
+
+    def enable_check(self, name: str) -> None:
+        """List a check as on. Until it compares something, it has not passed."""
+        with self._changing:
+            if self._result.checks.get(name, CheckStatus()).status == "off":
+                self._update_check(name, status="not_applicable", note="no step was checked")
+
+    def count_pass(self, name: str, tensors: int, size: int, note: str | None = None) -> None:
+        """Count a check that found nothing in tensors of `size` bytes. With nothing compared, `note` says why."""
+        with self._changing:
+            steps = self._result.checks.get(name, CheckStatus()).steps
+            if tensors:
+                self._update_check(name, status="passed", steps=steps + 1, tensors=tensors, bytes=size, note=note)
+            elif note and not steps:
+                self._update_check(name, note=note)
+
+    def mark_failed(self, name: str) -> None:
+        """A check has found a fault."""
+        self._update_check(name, status="failed", note=None)
+
     def warn(self, finding: Finding) -> None:
-        self.result["warnings"].append(asdict(finding))
+        """Record and print a finding that does not end the run."""
+        with self._changing:
+            self._update(warnings=(*self._result.warnings, deepcopy(finding)))
         log.warning(str(finding))
+
+    def add_transient(self, finding: Finding) -> None:
+        """Record a fault that did not return after a rollback."""
+        with self._changing:
+            self._update(transient=(*self._result.transient, deepcopy(finding)))
 
     def record_findings(self, findings: Sequence[Finding], status: int) -> None:
         """Write the verdict at once, before anything slow such as a snapshot."""
-        hosts = list(
-            dict.fromkeys(host for finding in findings if finding.code in HOST_FAULTS for host in finding.hosts)
+        hosts = dict.fromkeys(host for finding in findings if finding.code in HOST_FAULTS for host in finding.hosts)
+        suspects = tuple(hosts) if len(hosts) < self._result.nodes else ()
+        self._update(
+            findings=deepcopy(tuple(findings)), suspect_hosts=suspects, status=STATUSES[status], exit_status=status
         )
-        self.result["findings"] = [asdict(finding) for finding in findings]
-        self.result["suspect_hosts"] = hosts if len(hosts) < self.result["nodes"] else []
-        self._write(status)
+        self._write(self.folder)
 
-    def clear_findings(self) -> None:
-        """The run goes on after all."""
-        self.result |= {"status": None, "exit_status": None, "findings": [], "suspect_hosts": []}
+    def clear_findings(self, verified_step: int) -> None:
+        """The run goes on after all, from a step that had passed its checks."""
+        self._update(status=None, exit_status=None, findings=(), suspect_hosts=(), last_verified_step=verified_step)
         if self.folder is not None:
             self.folder.withdraw_result()
 
-    def _write(self, status: int, word: str | None = None) -> None:
-        self.result |= {"status": word or runs.STATUSES.get(status, "error"), "exit_status": status}
-        if self.folder is not None and self._started:
-            try:
-                self.folder.write("result.json", self.result)
-            except HpcddpError as error:  # it must not hide the failure that is being recorded
-                log.warning(str(error))
+    def _write(self, folder: runs.RunFolder | None) -> None:
+        if folder is None or not self._started:
+            return
+        try:
+            with self._writing:  # the result is read under it, so an older one never replaces a newer
+                folder.write("result.json", self._result.to_dict())
+        except HpcddpError as error:  # it must not hide the failure that is being recorded
+            log.warning(str(error))
 
     def fail(self, failure: Failure) -> None:
-        if self.result["findings"]:
-            return self.finish(self.result["exit_status"])
+        """End the record with the job's first failure, unless a check has explained it already."""
+        result = self._result
+        if result.findings and result.exit_status is not None:
+            return self.finish(result.exit_status)
         if failure.status == 0:  # every rank called sys.exit(0)
             return self.finish(0)
-        self.result["error"] = {"rank": failure.rank, "host": failure.host, "message": failure.message}
-        if not failure.everywhere and failure.status == 1 and self.result["nodes"] > 1:
-            self.result["suspect_hosts"] = [failure.host]
+        self._update(error=RankError(failure.rank, failure.host, failure.message))
+        if not failure.everywhere and failure.status == EXIT_CRASH and result.nodes > 1:
+            self._update(suspect_hosts=(failure.host,))
         # A script's own exit status may be a number that hpcddp gives a meaning to.
         self.finish(failure.status, "stalled" if failure.stalled else "error")
 
     def finish(self, status: int, word: str | None = None) -> None:
-        if self.result["exit_status"] not in (EXIT_PARITY, EXIT_STALL):
-            self._write(status, word)
-        folder, self.folder, self.job.on_failure = self.folder, None, None
-        if folder is not None:
-            exits.write_status(status, self.path)
-            try:
-                if self._started:
-                    folder.note("end", status=self.result["status"], exit_status=status, steps=self.result["steps"])
-            except HpcddpError as error:
-                log.warning(str(error))
-            folder.release()
+        """Write the result and let go of the folder. A failed check or a stall keeps its verdict."""
+        with self._changing:
+            decided = self._result.exit_status in (EXIT_PARITY, EXIT_STALL)
+            if not decided:
+                self._update(status=word or STATUSES.get(status, "error"), exit_status=status)
+            folder, self.folder, self.job.on_failure = self.folder, None, None
+        if folder is None:
+            return
+        self._write(folder)
+        exits.write_status(status, self.path)
+        try:
+            if self._started:
+                folder.note("end", status=self._result.status, exit_status=status, steps=self._result.steps)
+        except HpcddpError as error:
+            log.warning(str(error))
+        folder.release()
+
+
+def _merge(live: dict[str, Any], changes: dict[str, Any]) -> None:
+    """Change `live` in place, since the user may hold on to any dict or list in it."""
+    for name, value in changes.items():
+        old = live.get(name)
+        if isinstance(old, dict) and isinstance(value, dict):
+            for gone in old.keys() - value.keys():
+                del old[gone]
+            _merge(old, value)
+        elif isinstance(old, list) and isinstance(value, list):
+            old[:] = value
+        else:
+            live[name] = value

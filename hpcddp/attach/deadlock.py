@@ -93,7 +93,7 @@ class DeadlockGuard:
                 "same number of batches.",
             )
             exits.print_failure(ParityError([found]))
-            record.result["checks"]["replicas"]["status"] = "failed"
+            record.mark_failed("replicas")
             record.record_findings([found], EXIT_PARITY)
             record.finish(EXIT_PARITY)
             job.abort(EXIT_PARITY)

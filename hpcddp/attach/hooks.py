@@ -88,7 +88,7 @@ class ScriptHooks:
     def _add_loop(self, models: Sequence[nn.Module], optimizer: Optimizer) -> None:
         loop = self._loops[id(optimizer)] = Loop(self._record, models, optimizer, self._settings)
         if len(self._loops) == 1:
-            self._record.result["strategy"] = loop.holdings.strategy
+            self._record.set_strategy(loop.holdings.strategy)
 
     def _before_step(self, optimizer: Optimizer) -> None:
         if id(optimizer) not in self._loops and optimizer not in self._unshared and self.failure is None:

@@ -52,7 +52,7 @@ def make_checker(record: Record, holdings: ScriptTensors, settings: Settings) ->
     buffers = [each for each in holdings.pieces() if each.kind == "buffers" and id(each.tensor) in settings.baseline]
     subject.baseline = {each.name: settings.baseline[id(each.tensor)] for each in buffers}
     checker = Checker(record, subject, settings.every, settings.limit, settings.ignore)
-    enable(record.result, "replicas", "finite")
+    enable(record, "replicas", "finite")
     return checker
 
 
@@ -78,7 +78,7 @@ class Loop:
         self._versions: list[int] = []
         self._reduction_audit: ReductionAudit | None = None
         if settings.gradient_capture is not None:
-            enable(self._record.result, "reduction")
+            enable(self._record, "reduction")
             self._reduction_audit = ReductionAudit(record.job, self.holdings.names.shapes)
             settings.gradient_capture.only_when(self.holdings.trained().values(), self._due)
             self.checker.subject.nan_evidence = self._nan_evidence
@@ -113,7 +113,7 @@ class Loop:
             return
         due = self._due()
         self.steps += 1
-        self._record.result["steps"] = max(self.steps, self._record.result["steps"])
+        self._record.set_steps(max(self.steps, self._record.result.steps))
         if due:
             settle(self.checker)
             self.checker.check(self.steps, others=self._findings, spent=self._spent)

@@ -94,7 +94,7 @@ def run_script(job: Job, options: Options, argv: list[str], is_module: bool) -> 
             )
             job.channel.barrier()
         if options.compare_params and not garbage:
-            enable(record.result, "replicas", "finite", *["reduction"] * options.audit)
+            enable(record, "replicas", "finite", *["reduction"] * options.audit)
             script_hooks.attach_everywhere()
         timeout = DEFAULT_STALL_TIMEOUT if options.stall_timeout is None else options.stall_timeout
         job.progress.mark("the script's own code", 1)
@@ -108,7 +108,7 @@ def run_script(job: Job, options: Options, argv: list[str], is_module: bool) -> 
             script_hooks.finish(snapshot=not options.cleanup)
     if script_hooks.failure is not None:
         raise script_hooks.failure
-    if options.compare_params and not garbage and not record.result["steps"]:
+    if options.compare_params and not garbage and not record.result.steps:
         log.warning("no step was checked: the script never called step() on a torch.optim optimizer on all ranks.")
     for line in [] if garbage else [*verdict(record.result), f"done: {record.shown_path}"]:
         log.info(line)

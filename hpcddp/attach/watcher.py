@@ -45,7 +45,7 @@ class Watch:
     @property
     def result(self) -> dict[str, Any]:
         """What result.json holds, so far."""
-        return self._record.result
+        return self._record.live_result()
 
     def close(self) -> None:
         """Stop checking, and write the snapshot, the model and the result. Every rank must call it."""
@@ -57,9 +57,9 @@ class Watch:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        if self not in self._world._watches:
+        if self not in self._world.watches:
             return
-        self._world._watches.remove(self)
+        self._world.watches.remove(self)
         try:
             self._stack.__exit__(kind, error, trace)
         finally:
@@ -130,8 +130,8 @@ def _watch_engine(stack: ExitStack, checks: EngineChecks, strategy: Strategy) ->
         strategy.on_step.remove(after_step)
         checks.close()
         checker, result = checks.checker, checks.checker.record.result
-        if kind is None and result["steps"] and not result["findings"]:
-            if result["last_verified_step"] != strategy.steps:
+        if kind is None and result.steps and not result.findings:
+            if result.last_verified_step != strategy.steps:
                 checker.check(strategy.steps, gradients=False)
             if checker.record.path is not None:
                 checker.snapshot(strategy.steps)
@@ -164,4 +164,4 @@ def check_parity(
         step = world.job.channel.broadcast(int(counts[0]) if counts else UNKNOWN_STEP)
         settle(checker)
     checker.check(step, gradients=strategy is None or not strategy.mid_step)
-    return dict(record.result["checks"])
+    return record.result.to_dict()["checks"]

@@ -20,6 +20,7 @@ from hpcddp.errors import EXIT_PARITY, Finding, HpcddpError, ParityError, counte
 from hpcddp.launch.logs import log
 from hpcddp.record import Record
 from hpcddp.runs.folder import step_name, to_json
+from hpcddp.runs.result import Result
 from hpcddp.tensors.digests import digests_of
 from hpcddp.tensors.placement import LocalTensor, ModelIndex
 
@@ -54,12 +55,7 @@ class Checker:
 
     def count_pass(self, check: str, compared: tuple[int, int], note: str | None = None) -> None:
         """Count a check that found nothing. With nothing compared, `note` says why."""
-        entry = self.record.result["checks"][check]
-        if compared[0]:
-            entry.pop("note", None)
-            entry |= {"status": "passed", "steps": entry["steps"] + 1, "tensors": compared[0], "bytes": compared[1]}
-        if note and (compared[0] or not entry["steps"]):
-            entry["note"] = note
+        self.record.count_pass(check, *compared, note)
 
     def ignores(self, piece: LocalTensor) -> bool:
         if piece.key not in self._ignored:
@@ -118,9 +114,9 @@ class Checker:
         self.count_pass("finite", summary.scanned)
         if others:
             self.fail(step, list(others))
-        self.agreed_at = self.record.result["last_verified_step"] = step
+        self.agreed_at = step
         self.interval.checked(step, sent - began + spent, waited, summary.extras[1:])
-        self.record.result["parity_every"] = self.interval.steps
+        self.record.set_verified(step, self.interval.steps)
 
     def all_finite(self) -> bool:
         """For a run whose checks are off, which must still not checkpoint a NaN."""
@@ -158,7 +154,7 @@ class Checker:
             )
         if findings := job.channel.broadcast(findings):
             for check in also_failed:
-                self.record.result["checks"][check]["status"] = "failed"
+                self.record.mark_failed(check)
             self.fail(step, findings)
 
     def _without_local_buffers(self, digest_tables: DigestTables, pieces: list[LocalTensor]) -> list[Disagreement]:
@@ -197,9 +193,7 @@ class Checker:
 
     def fail(self, step: int, findings: list[Finding]) -> NoReturn:
         for each in findings:
-            entry = self.record.result["checks"][each.check]
-            entry.pop("note", None)
-            entry["status"] = "failed"
+            self.record.mark_failed(each.check)
         self.record.record_findings(findings, EXIT_PARITY)
         try:
             path = self.snapshot(step, findings)
@@ -212,8 +206,8 @@ class Checker:
         result = self.record.result
         return {
             "step": step,
-            "strategy": result["strategy"],
-            "backend": result["backend"],
+            "strategy": result.strategy,
+            "backend": result.backend,
             "run": to_json(self.subject.run),
         }
 
@@ -256,14 +250,12 @@ class Checker:
         )
 
 
-def enable(result: dict[str, Any], *checks: str) -> None:
-    """Until one of these compares something, it has not passed."""
+def enable(record: Record, *checks: str) -> None:
     for check in checks:
-        if result["checks"][check]["status"] == "off":
-            result["checks"][check] |= {"status": "not_applicable", "note": "no step was checked"}
+        record.enable_check(check)
 
 
-def verdict(result: dict[str, Any]) -> list[str]:
+def verdict(result: Result) -> list[str]:
     """A line for each check that was on."""
     what = {
         "replicas": "bit-identical between peers",
@@ -272,13 +264,13 @@ def verdict(result: dict[str, Any]) -> list[str]:
         "reference": "equal to plain PyTorch's, within rounding",
     }
     lines = []
-    for name, entry in result["checks"].items():
-        if entry["status"] == "passed":
+    for name, entry in result.checks.items():
+        if entry.status == "passed":
             text = (
-                f"passed: {counted(entry['tensors'], 'tensor')} ({format_bytes(entry['bytes'])}) {what[name]} at "
-                f"{counted(entry['steps'], 'step')}"
+                f"passed: {counted(entry.tensors, 'tensor')} ({format_bytes(entry.bytes)}) {what[name]} at "
+                f"{counted(entry.steps, 'step')}"
             )
-            lines.append(f"{name:<10}{text}{'; ' + entry['note'] if 'note' in entry else ''}")
-        elif entry["status"] == "not_applicable":
-            lines.append(f"{name:<10}not applicable: {entry['note']}")
+            lines.append(f"{name:<10}{text}{'; ' + entry.note if entry.note else ''}")
+        elif entry.status == "not_applicable":
+            lines.append(f"{name:<10}not applicable: {entry.note}")
     return lines or ["parity    off: nothing was checked"]

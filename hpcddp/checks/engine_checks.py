@@ -54,7 +54,7 @@ class EngineChecks:
         self.enable()
 
     def enable(self) -> None:
-        enable(self._record.result, "replicas", "finite", *["reduction"] * (self._reduction_audit is not None))
+        enable(self._record, "replicas", "finite", *["reduction"] * (self._reduction_audit is not None))
 
     def close(self) -> None:
         if self._reduction_audit is not None:
@@ -72,7 +72,7 @@ class EngineChecks:
     def after_step(self, others: Sequence[Finding] = ()) -> bool:
         """Check if a check is due or the loss is not finite, and say whether it was."""
         strategy = self._strategy
-        self._record.result["steps"] = strategy.steps
+        self._record.set_steps(strategy.steps)
         # Where reading the loss is free, a NaN is caught at the step that made it.
         bad_loss = (self._due or strategy.backend.on_host) and not math.isfinite(strategy.totals.cpu().tolist()[0])
         if not (self._due or bad_loss):

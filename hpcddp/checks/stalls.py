@@ -148,7 +148,7 @@ class _Watchdog:
         record.record_findings([found], EXIT_STALL)
         if record.folder is None and record.path is not None and not (record.path / "result.json").exists():
             try:  # rank 0 cannot, and this node may share its folder
-                write_atomically(record.path / "result.json", to_json(record.result, 2))
+                write_atomically(record.path / "result.json", to_json(record.result.to_dict(), 2))
                 exits.write_status(EXIT_STALL, record.path)
             except HpcddpError:
                 pass

@@ -45,6 +45,6 @@ def main(argv: list[str]) -> int:
         from hpcddp.training.startup import train
 
         record = train(job, options, lambda: loading.instantiate(loading.load_class(options.workload), *fields))
-        return int(record.result["exit_status"])
+        return record.result.exit_status or 0
 
     return launch(parse, work)

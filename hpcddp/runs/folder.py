@@ -15,12 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from hpcddp import __version__
-from hpcddp.errors import EXIT_PARITY, EXIT_STALL, EXIT_STOPPED, EXIT_USAGE, HpcddpError, UsageError
+from hpcddp.errors import EXIT_USAGE, HpcddpError, UsageError
 from hpcddp.runs.lock import FolderLock
 
 FORMAT = 1
-CHECKS = ("replicas", "finite", "reduction", "reference")
-STATUSES = {0: "ok", EXIT_PARITY: "parity_failed", EXIT_STALL: "stalled", EXIT_STOPPED: "stopped"}
 
 _RUN_FILES = ("config.json", "result.json", "metrics.jsonl", "model.h5", "parity", "checkpoints")
 _PACKAGES = ("torch", "numpy", "h5py", "mpi4py", "torch-xla", "torch-neuronx", "neuronx-cc", "libneuronxla")
@@ -116,28 +114,6 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
         except ValueError:
             continue
     return found
-
-
-def new_result(**layout: Any) -> dict[str, Any]:
-    return {
-        "format": FORMAT,
-        "status": None,
-        "exit_status": None,
-        "attempt": 1,
-        "steps": 0,
-        **layout,
-        "checks": {name: {"status": "off", "steps": 0, "tensors": 0, "bytes": 0} for name in CHECKS},
-        "last_verified_step": None,
-        "parity_every": None,
-        "findings": [],
-        "warnings": [],
-        "transient": [],
-        "suspect_hosts": [],
-        "error": None,
-        "resumed_from": None,
-        "skipped_steps": [],
-        "checkpoint": None,
-    }
 
 
 class RunFolder:

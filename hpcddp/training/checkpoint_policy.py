@@ -82,7 +82,8 @@ class CheckpointPolicy:
 
     def publish(self) -> None:
         if self._saver.pending:
-            step = self._record.result["checkpoint"] = int(self._saver.publish().name.removeprefix("step-"))
+            step = int(self._saver.publish().name.removeprefix("step-"))
+            self._record.set_checkpoint(step)
             if self._record.folder is not None:
                 self._record.folder.note("checkpoint", step=step)
 
@@ -113,7 +114,7 @@ class CheckpointPolicy:
                     "is the first bad one."
                 )
             record.record_findings(error.findings, EXIT_PARITY)
-            if hosts := record.result["suspect_hosts"]:
+            if hosts := record.result.suspect_hosts:
                 error.findings[0].advice += f" With Slurm: --exclude={','.join(hosts)}"
                 record.record_findings(error.findings, EXIT_PARITY)
             raise error
@@ -124,8 +125,8 @@ class CheckpointPolicy:
         log.warning(f"{error}\nrolling back to step {checkpoint.manifest['step']}, to replay with every step checked")
         self._failure, self._failed_step, self._failed_state = error, step, self._suspect_tensors(error)
         checkpoint.load(self._strategy, keep_lr=True)
-        record.clear_findings()
-        record.result["last_verified_step"] = self._checker.agreed_at = self._strategy.steps
+        record.clear_findings(self._strategy.steps)
+        self._checker.agreed_at = self._strategy.steps
         if record.folder is not None:
             record.folder.cut_metrics(self._strategy.steps)
             record.folder.note(
@@ -155,7 +156,7 @@ class CheckpointPolicy:
             if guilty := [rank for rank in each.ranks if any(gaps[rank][key] > 10 * least[key] for key in keys)]:
                 each.ranks, each.hosts = guilty, self._job.topology.hosts_of(guilty)
                 each.evidence += f" The replay showed that {name_ranks(guilty)} had been wrong."
-            self._record.result["transient"].append(asdict(each))
+            self._record.add_transient(each)
             log.warning(
                 f"the fault at step {each.step} on {name_ranks(each.ranks)} ({name_some(each.hosts)}) did not "
                 "return; it is recorded as transient."

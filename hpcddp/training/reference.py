@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hpcddp.checkpointing.state import optimizer_scalars
-from hpcddp.checks.checker import Checker, enable
+from hpcddp.checks.checker import Checker
 from hpcddp.checks.reduction.diagnosis import world_size_factor
 from hpcddp.checks.reference.plain import Gap, Outcome, Part, Reference
 from hpcddp.checks.replicas.causes import finding, tensor_names
@@ -40,7 +40,7 @@ class ReferenceCheck:
         self._last_step: int | None = None
         self._by_rank, self._probing = self._job.channel.on_root(self._prepare)
         self._strategy.on_gradients.append(self._keep_gradients)
-        enable(checker.record.result, "reference")
+        checker.record.enable_check("reference")
 
     def _prepare(self) -> tuple[bool, bool]:
         """Whether to split the batch as the run does, and whether to switch random layers off."""

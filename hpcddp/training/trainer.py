@@ -73,7 +73,7 @@ class Trainer:
         if self.options.compare_params:
             self.checks.follow()
             self.checker.check_start()
-        if self.options.on_mismatch == "rollback" and self.record.result["checkpoint"] is None:
+        if self.options.on_mismatch == "rollback" and self.record.result.checkpoint is None:
             self.checkpoint_policy.save()  # somewhere to go back to
         with closing(self.metrics_logger):
             while True:
@@ -141,7 +141,7 @@ class Trainer:
         else:
             forward_backward()
             engine.step()
-        self.record.result["steps"] = step
+        self.record.set_steps(step)
         if self.options.compare_params and self.checks.after_step(findings):
             self.checkpoint_policy.passed()
         if self.profiler:
@@ -152,7 +152,8 @@ class Trainer:
 
     def _write_results(self, trained: bool, eval_loss: float | None) -> None:
         """The checkpoint comes last, so a run that resumes from it finds everything else written."""
-        step = self.record.result["steps"] = self.engine.steps
+        step = self.engine.steps
+        self.record.set_steps(step)
         if self.options.compare_params and not trained:
             self.checker.check(step)
         if self.options.compare_params and trained and not self.options.cleanup:
@@ -183,13 +184,9 @@ class Trainer:
     def _open_record(self, start: Checkpoint | None) -> None:
         record, options, step = self.record, self.options, self.engine.steps
         assert record.path is not None
-        record.result |= {
-            "steps": step,
-            "resumed_from": start and str(start.path),
-            "skipped_steps": [[each[0], each[-1]] for each in self.skipped],
-        }
+        record.set_start(step, None if start is None else str(start.path), self.skipped)
         if start is not None and start.path.parent == record.path / "checkpoints":
-            record.result["checkpoint"] = step
+            record.set_checkpoint(step)
         if record.folder is not None:
             record.folder.cut_metrics(step)
             for path in set_aside(record.path / "checkpoints", step):
@@ -229,7 +226,7 @@ class Trainer:
 
     def _conclude(self, finished: bool) -> None:
         record, result = self.record, self.record.result
-        if finished and self.options.cleanup and record.folder is not None and not result["transient"]:
+        if finished and self.options.cleanup and record.folder is not None and not result.transient:
             shutil.rmtree(record.folder.path / "parity", ignore_errors=True)
         for line in verdict(result):
             log.info(line)
@@ -238,9 +235,7 @@ class Trainer:
             log.info(f"checking every {often} keeps the checks under 2% of the time")
         if finished:
             log.info(f"done: {record.shown_path / 'model.h5'}")
-        elif result["checkpoint"] == result["steps"]:
-            log.info(
-                f"stopped on request after step {result['steps']}; to go on, add --resume --out {record.shown_path}"
-            )
+        elif result.checkpoint == result.steps:
+            log.info(f"stopped on request after step {result.steps}; to go on, add --resume --out {record.shown_path}")
         else:
-            log.warning(f"stopped on request after step {result['steps']}, with no checkpoint of it.")
+            log.warning(f"stopped on request after step {result.steps}, with no checkpoint of it.")
