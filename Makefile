@@ -73,7 +73,7 @@ $(XLA)/.ready: setup.cfg
 
 test-xla: $(XLA)/.ready
 	PJRT_DEVICE=CPU LD_LIBRARY_PATH=$(CURDIR)/$(XLA)/lib $(XLA)/bin/python -m pytest tests/xla $(ARGS)
-	LD_LIBRARY_PATH=$(CURDIR)/$(XLA)/lib $(XLA)/bin/python -m pytest tests/jobs/test_ranks.py -k 3
+	LD_LIBRARY_PATH=$(CURDIR)/$(XLA)/lib $(XLA)/bin/python -m pytest tests/ranks -k ranks3
 
 # In the environment that has the accelerator's packages, not in $(VENV). docs/trainium.md has the variables.
 test-hardware:

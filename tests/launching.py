@@ -18,6 +18,10 @@ ROOT = Path(__file__).parent.parent
 HPCDDP = [sys.executable, "-m", "hpcddp"]
 
 
+class FailedOnEveryRank(AssertionError):
+    """A test's failure that all ranks raise together, so that the launch can go on to the next test."""
+
+
 @cache
 def mpiexec():
     """MPIEXEC, or the one that the `mpich` wheel put beside Python, or the machine's."""
@@ -50,14 +54,14 @@ class Finished:
 
 
 @contextmanager
-def started(command, cwd=None, env=None):
+def started(command, cwd=None, env=None, output=subprocess.PIPE):
     """A running job, all of whose processes are gone afterwards."""
     process = subprocess.Popen(
         list(map(str, command)),
         cwd=cwd,
         env=env or environment(),
         stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
+        stdout=output,
         stderr=subprocess.STDOUT,
         text=True,
         errors="replace",
@@ -71,9 +75,9 @@ def started(command, cwd=None, env=None):
 
 
 def kill_tree(process):
-    for each in [*psutil.Process(process.pid).children(recursive=True), process]:
+    for member in [*psutil.Process(process.pid).children(recursive=True), process]:
         try:
-            each.send_signal(signal.SIGKILL)
+            member.send_signal(signal.SIGKILL)
         except psutil.NoSuchProcess:
             pass
     process.wait()

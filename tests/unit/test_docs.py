@@ -8,7 +8,9 @@ import pytest
 
 from hpcddp.cli import COMMANDS, launched
 from hpcddp.cli import main as hpcddp
+from hpcddp.cli.parser import Parser
 from hpcddp.cli.train import make_parser
+from hpcddp.config.options import flag
 from hpcddp.workloads import loading
 from tests.docs import blocks, commands
 from tests.faults import collection
@@ -26,12 +28,29 @@ def arguments(line):
     return None
 
 
+def flags_in_source(spec):
+    """Of an example whose packages may not be installed. A workload that only the reader has gives none."""
+    path = ROOT / spec.partition(":")[0]
+    fields = re.findall(r"^    (\w+): ", path.read_text(), re.M) if path.is_file() else []
+    return {flag(name) for name in fields}
+
+
 class Parsed(Exception):
     pass
 
 
+def then_stop(parse):
+    """For the commands that would go on to read a run which only the reader has."""
+
+    def parse_and_stop(parser, words):
+        parse(parser, words)
+        raise Parsed
+
+    return parse_and_stop
+
+
 @pytest.mark.parametrize("page", PAGES)
-def test_commands_parse(page, monkeypatch, capsys):
+def test_commands_parse(page, monkeypatch):
     def parse_only(parse, work):
         parse()
         raise Parsed
@@ -46,14 +65,18 @@ def test_commands_parse(page, monkeypatch, capsys):
             spec = launched.options_from(parsed).workload
             if spec in loading.BUILT_IN or spec.startswith("examples/spirals"):
                 loading.instantiate(loading.load_class(spec), rest, parsed.set)
+            else:
+                assert {word.partition("=")[0] for word in rest if word.startswith("--")} <= flags_in_source(spec)
         elif command in ("run", "doctor"):
             with pytest.raises(Parsed):
                 hpcddp([command, *words])
         elif command == "slurm":
             assert hpcddp([command, *words]) == 0
         elif command != "train":
-            hpcddp([command, *words])
-            assert "--help" not in capsys.readouterr().err
+            with monkeypatch.context() as patch, pytest.raises(Parsed):
+                patch.setattr(Parser, "parse_args", then_stop(Parser.parse_args))
+                patch.setattr(Parser, "parse_intermixed_args", then_stop(Parser.parse_intermixed_args))
+                hpcddp([command, *words])
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -62,7 +85,7 @@ def test_links_lead_somewhere(page):
         path = (ROOT / page).parent / target if target else ROOT / page
         assert path.exists(), target
         headings = re.findall(r"^#+ (.*)", path.read_text(), re.M) if anchor else []
-        assert not anchor or anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
 
 
 def test_the_readme_lists_every_page():
