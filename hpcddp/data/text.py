@@ -3,6 +3,7 @@
 import codecs
 import logging
 import os
+import re
 import stat
 from typing import Any
 
@@ -17,16 +18,32 @@ log = logging.getLogger(__name__)
 
 DEFAULT_HOLDOUT = 0.1
 DEFAULT_HOLDOUT_BYTES = 2**20
+HEAD_BYTES = 4096
 NOT_TEXT = {
-    b"\x1f\x8b": "gzip",
-    b"\x28\xb5\x2f\xfd": "zstd",
-    b"\xfd7zXZ\x00": "xz",
-    b"BZh91AY&SY": "bzip2",
-    b"PK\x03\x04": "zip",
-    b"PAR1\x15": "Parquet",
-    b"\x89HDF\r\n": "HDF5",
-    b"%PDF-": "PDF",
+    rb"\x1f\x8b": "gzip",
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": "zstd",
+    rb"\xfd7zXZ\x00": "xz",
+    rb"\x5d\x00\x00[\x00\x01\x04\x08\x10\x20\x40\x80]": "lzma",
+    rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": "bzip2",
+    rb"\x04\x22\x4d\x18|\x02\x21\x4c\x18": "lz4",
+    rb"\x78[\x01\x9c\xda](?=.*[\x01-\x07])": "zlib",
+    rb"\x1f\x9d": "compress",
+    rb"LZIP\x01": "lzip",
+    rb"\xff\x06\x00\x00sNaPpY": "Snappy",
+    rb"PK(\x03\x04|\x05\x06|\x07\x08)": "zip",
+    rb"7z\xbc\xaf\x27\x1c": "7z",
+    rb"Rar!\x1a\x07": "RAR",
+    rb".{257}ustar(\x0000|  \x00)": "tar",
+    rb"PAR1\x15": "Parquet",
+    rb"ARROW1\x00|\xff\xff\xff\xff": "Arrow",
+    rb"\x89HDF\r\n": "HDF5",
+    rb"\x93NUMPY": "NumPy",
+    rb"SQLite format 3\x00": "SQLite",
+    rb"\xd0\xcf\x11\xe0": "Microsoft Office",
+    rb"%PDF-": "PDF",
 }
+# Text has few control codes besides white space and a terminal's escapes. In compressed data they are a tenth.
+CONTROL_CODES = re.compile(rb"[\x01-\x07\x0e-\x1a\x1c-\x1f]")
 
 
 class Windows(Dataset[tuple[Tensor, Tensor]]):
@@ -78,10 +95,11 @@ def split_text(path: str, context: int, holdout: float | None) -> tuple[Windows,
 def warn_if_wide(path: str) -> None:
     """UTF-16 and UTF-32 train like any other bytes, but their zeros flatter the loss and waste the context."""
     head, _ = _peek(path)
-    if b"\0" in head or head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+    binary = b"\0" in head or len(CONTROL_CODES.findall(head)) > len(head) / 20
+    if binary or head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         log.warning(
-            "%s looks like UTF-16, UTF-32 or binary data. Its bytes are used as they are, so the loss is not "
-            "comparable with that of UTF-8 text; convert it with, for example, `iconv -f UTF-16 -t UTF-8`.",
+            "%s looks like UTF-16, UTF-32, compressed or binary data. Its bytes are used as they are, so the loss "
+            "is not comparable with that of UTF-8 text; convert it with, for example, `iconv -f UTF-16 -t UTF-8`.",
             path,
         )
 
@@ -93,10 +111,15 @@ def _peek(path: str) -> tuple[bytes, int]:
         if not stat.S_ISREG(status.st_mode):
             raise UsageError(f"{path} is a folder, pipe or device; give --data one text file (`cat` joins several).")
         with open(path, "rb") as file:
-            head = file.read(256)
+            head = file.read(HEAD_BYTES)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}. Give --data a file that every node sees.") from None
-    for magic, kind in NOT_TEXT.items():
-        if head.startswith(magic):
-            raise UsageError(f"{path} is in {kind} format, not plain text; extract the text and give that to --data.")
+    kind = binary_format(head)
+    if kind:
+        raise UsageError(f"{path} is in {kind} format, not plain text; extract the text and give that to --data.")
     return head, status.st_size
+
+
+def binary_format(head: bytes) -> str | None:
+    """The name of the compressed or binary format that a file's first bytes announce."""
+    return next((kind for magic, kind in NOT_TEXT.items() if re.match(magic, head, re.DOTALL)), None)

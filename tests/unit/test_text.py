@@ -1,5 +1,9 @@
+import bz2
 import gzip
+import lzma
 import pickle
+import shutil
+import zlib
 
 import pytest
 
@@ -64,6 +68,35 @@ def test_unusable_content_is_refused(path, content, message):
     path.write_bytes(content)
     with pytest.raises(UsageError, match=message):
         split_text(str(path), 16, None)
+
+
+@pytest.mark.parametrize(
+    ("kind", "compress"),
+    [
+        ("bzip2", lambda text: bz2.compress(text, 1)),
+        ("bzip2", lambda text: bz2.compress(text, 9)),
+        ("xz", lzma.compress),
+        ("lzma", lambda text: lzma.compress(text, lzma.FORMAT_ALONE)),
+        ("zlib", zlib.compress),
+    ],
+)
+def test_compressed_text_is_refused_whatever_its_name(path, kind, compress):
+    path.write_bytes(compress(TEXT))
+    with pytest.raises(UsageError, match=f"in {kind} format"):
+        split_text(str(path), 16, None)
+
+
+@pytest.mark.parametrize("kind", ["tar", "zip"])
+def test_an_archive_is_refused(path, kind):
+    archive = shutil.make_archive(str(path.with_name("archive")), kind, path.parent, path.name)
+    with pytest.raises(UsageError, match=f"in {kind} format"):
+        split_text(archive, 16, None)
+
+
+@pytest.mark.parametrize("start", [b"BZh9 is", b"PK is", b"x^2", b"]", "x\u0698".encode()])
+def test_text_that_begins_like_an_archive_is_text(path, start):
+    path.write_bytes(start + TEXT)
+    assert joined(split_text(str(path), 16, 0)[0], 0).startswith(start)
 
 
 @pytest.mark.parametrize(("name", "message"), [("absent.txt", "No such file"), (".", "is a folder")])
