@@ -1,5 +1,7 @@
 """From a data set to each step's microbatches, in this process or in spawned workers."""
 
+import functools
+import logging
 import pickle
 import random
 import signal
@@ -11,8 +13,11 @@ import torch
 import xxhash
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
 
+from hpcddp.backends.environment import outside_the_job
 from hpcddp.data.order import samples_at
+from hpcddp.data.own_generators import GeneratorWatch
 from hpcddp.errors import HpcddpError, UsageError
+from hpcddp.launch.logs import log, start_logging
 from hpcddp.tensors.nested import share
 
 Batch = tuple[Any, Any]
@@ -45,12 +50,17 @@ class IndexedDataset:
         self.collate_is_random = False
         # Seeding three generators takes longer than reading a sample of a built-in data set, which uses none.
         self._seeded = collate is not None or not type(dataset).__module__.startswith("hpcddp.")
+        self._watch = GeneratorWatch({kind: dataset, "collate": collate})
 
     def load(self, indices: np.ndarray, positions: Iterable[int]) -> Batch:
         """Each sample is read with the generators seeded by its position, whichever process reads it."""
         if self.plain:
             rows = torch.from_numpy(indices)
             return self.dataset.tensors[0].index_select(0, rows), self.dataset.tensors[1].index_select(0, rows)
+        read = functools.partial(self._read, indices, list(positions))
+        return self._watch.run(read) if self._seeded else read()
+
+    def _read(self, indices: np.ndarray, positions: list[int]) -> Batch:
         items = []
         for index, position in zip(indices.tolist(), positions):
             if self._seeded:
@@ -134,7 +144,7 @@ class StepLoader:
             sampler=steps,
             num_workers=workers,
             collate_fn=_unchanged,
-            worker_init_fn=_ignore_stop_requests,
+            worker_init_fn=functools.partial(_start_worker, log.isEnabledFor(logging.WARNING)),
             multiprocessing_context="spawn",
             generator=torch.Generator(),
             pin_memory=pin,
@@ -142,7 +152,8 @@ class StepLoader:
         # Slurm signals every process of a job. Workers inherit this mask, which covers their start-up.
         before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
         try:
-            batches = iter(loader)
+            with outside_the_job():
+                batches = iter(loader)
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             raise UsageError(
                 f"the data set cannot be sent to a loader worker ({error}). Define it at the top level of its file "
@@ -163,5 +174,7 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-def _ignore_stop_requests(worker: int) -> None:
+def _start_worker(rank_warns: bool, worker: int) -> None:
+    start_logging(0 if rank_warns and worker == 0 else 1)  # one process speaks for the job
+    log.setLevel(max(log.level, logging.WARNING))
     signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
