@@ -6,17 +6,17 @@ import math
 import os
 import shutil
 import struct
-import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import IO, Any
 
 import h5py
 import numpy as np
 import xxhash
 
+from hpcddp.data import unpacked
+from hpcddp.data.hdf5 import Conventions, Hole, broken_links, dataset_names, find_hole, open_hdf5
 from hpcddp.errors import UsageError, format_bytes, name_some
 
 log = logging.getLogger(__name__)
@@ -37,6 +37,7 @@ class StoredArray:
         self._opened: tuple[int, Any] | None = None
         self.shape: tuple[int, ...]
         self.dtype: np.dtype
+        self.conventions: Conventions | None = None
         with self._explained():
             self._is_npz = _is_npz(path)
             if self._is_npz:
@@ -46,9 +47,9 @@ class StoredArray:
                     with archive.open(f"{self.name}.npy") as member:
                         self.shape, _, self.dtype = _npy_header(member)
             else:
-                with _open_hdf5(path) as file:
-                    exact = isinstance(file.get(name), h5py.Dataset)
-                    self.name = name if exact else _choose(_datasets(file), name, path, flag)
+                with open_hdf5(path) as file:
+                    self.name = _find_dataset(file, name, path, flag)
+                    self.conventions = Conventions.of(file[self.name])
                     self.shape, self.dtype = file[self.name].shape or (), file[self.name].dtype
         self._label = f"'{self.name}' in {path}"
         if not self.shape or 0 in self.shape:
@@ -78,13 +79,28 @@ class StoredArray:
         return len(self) * self.columns * self.dtype.itemsize
 
     @property
+    def packing(self) -> tuple[float, float] | None:
+        """The `scale_factor` and `add_offset` that turn stored numbers into quantities, if the file gives any."""
+        if self.conventions is None or not self.conventions.packed:
+            return None
+        return self.conventions.scale_factor, self.conventions.add_offset
+
+    @property
     def in_memory(self) -> bool:
         return self.nbytes <= IN_MEMORY_BYTES
 
     def read(self, start: int, stop: int) -> np.ndarray:
         """Rows `start` to `stop`, each flattened, in the file's dtype."""
         with self._explained(start):
-            return np.asarray(self._source()[start:stop]).reshape(-1, self.columns)
+            block = np.asarray(self._source()[start:stop]).reshape(-1, self.columns)
+        return self.conventions.apply(block, start, str(self)) if self.conventions else block
+
+    def hole(self) -> Hole | None:
+        """A part that the file holds no values for."""
+        if self._is_npz:
+            return None
+        with self._explained(), open_hdf5(self.path) as file:
+            return find_hole(file[self.name], str(self))
 
     def blocks(self) -> Iterator[tuple[int, np.ndarray]]:
         """The whole array a few megabytes at a time, each block with the number of its first row."""
@@ -99,7 +115,7 @@ class StoredArray:
         return self._opened[1]
 
     def _hdf5_source(self) -> Any:
-        dataset = _open_hdf5(self.path)[self.name]
+        dataset = open_hdf5(self.path)[self.name]
         if not dataset.is_virtual and not dataset.external and dataset.id.get_storage_size() == 0:
             raise UsageError(f"{self} was created but never written; run the program that writes it to the end.")
         if self.in_memory:
@@ -139,14 +155,12 @@ class StoredArray:
 
     def _unpacked(self, write: Callable[[str], None]) -> np.ndarray:
         """Maps this node's uncompressed copy, which `write` makes if the file has changed since the last one."""
-        folder = Path(tempfile.gettempdir(), f"hpcddp-arrays-{os.getuid()}")
-        folder.mkdir(mode=0o700, exist_ok=True)
-        if folder.lstat().st_uid != os.getuid():
-            raise UsageError(f"{folder} belongs to another user; set TMPDIR to a folder of your own.")
+        folder = unpacked.copies_folder()
         status = os.stat(self.path)
         key = xxhash.xxh3_64_hexdigest(os.fsencode(f"{self.path}\0{self.name}"))
         copy = folder / f"{key}-{status.st_size}-{status.st_mtime_ns}.npy"
-        if not copy.exists():
+
+        def create(path: str) -> None:
             for stale in set(folder.glob(f"{key}-*.npy")) - {copy}:
                 stale.unlink(missing_ok=True)
             free = shutil.disk_usage(folder).free
@@ -157,9 +171,9 @@ class StoredArray:
                     "larger disk, or save it as HDF5 with one row to a chunk."
                 )
             log.info("unpacking %s (%s) to %s", self, format_bytes(self.nbytes), copy)
-            with tempfile.TemporaryDirectory(dir=folder) as scratch:
-                write(f"{scratch}/partial.npy")
-                os.replace(f"{scratch}/partial.npy", copy)
+            write(path)
+
+        unpacked.hold(copy, create)
         return np.load(copy, mmap_mode="r")
 
     @contextlib.contextmanager
@@ -190,22 +204,29 @@ def _is_npz(path: str) -> bool:
     raise UsageError(f"{path} {found}; save inputs and targets together, as with numpy.savez(path, x=..., y=...).")
 
 
-def _open_hdf5(path: str) -> h5py.File:
-    # NFS and Lustre often lack locks. Shuffled reads seldom hit a chunk cache, and filling it reads whole chunks.
-    return h5py.File(path, "r", locking=False, rdcc_nbytes=0)
+def _find_dataset(file: h5py.File, wanted: str, path: str, flag: str) -> str:
+    if isinstance(file.get(wanted), h5py.Dataset):
+        return wanted
+    names, broken = dataset_names(file), broken_links(file)
+    for name, target in broken.items():
+        on_the_way = f"/{wanted.lstrip('/')}/".startswith(f"/{name}/")
+        if on_the_way or not _matches(names, wanted):
+            raise UsageError(
+                f"{path} has no array '{wanted}' that can be read, and its link '{name}' points to {target}, which is "
+                f"missing; restore that, or name another array with {flag} (it holds {name_some(names) or 'none'})."
+            )
+    return _choose(names, wanted, path, flag)
 
 
-def _datasets(file: h5py.File) -> list[str]:
-    names: list[str] = []
-    file.visititems(lambda name, item: names.append(name) if isinstance(item, h5py.Dataset) else None)
-    return names
+def _matches(names: list[str], wanted: str) -> list[str]:
+    return [name for name in names if f"/{name}".lower().endswith(f"/{wanted.lstrip('/')}".lower())]
 
 
 def _choose(names: list[str], wanted: str, path: str, flag: str) -> str:
     """`wanted` itself, or else the only array of that name in any group and either case."""
     if wanted in names:
         return wanted
-    matches = [name for name in names if f"/{name}".lower().endswith(f"/{wanted.lstrip('/')}".lower())]
+    matches = _matches(names, wanted)
     if len(matches) > 1:
         raise UsageError(
             f"'{wanted}' is ambiguous in {path}, which has {name_some(matches)}; choose one, as in {flag} {matches[0]}."

@@ -1,6 +1,8 @@
 """A file's inputs and targets as training and held-out samples."""
 
+import logging
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -10,12 +12,16 @@ from torch.utils.data import Dataset
 
 from hpcddp.data.array_files import StoredArray
 from hpcddp.data.labels import Task, read_labels, require_finite
+from hpcddp.data.scaling import Scale, measure_scale
 from hpcddp.errors import UsageError, counted
+
+log = logging.getLogger(__name__)
 
 DEFAULT_HOLDOUT = 0.2
 DEFAULT_HOLDOUT_ROWS = 10_000
 STATISTICS_ROWS = 2048
 STATISTICS_VALUES = 2**22
+BLANK_ROWS = 8
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -44,11 +50,15 @@ class Split:
 class Table:
     """The checked contents of an array file. `labels` is None for a regression."""
 
-    def __init__(self, path: str, inputs: str, targets: str, task: Task, holdout: float | None) -> None:
+    def __init__(
+        self, path: str, inputs: str, targets: str, task: Task, holdout: float | None, sparse: bool = False
+    ) -> None:
+        self.sparse = sparse
         self.inputs = StoredArray(path, inputs, "--inputs")
         self.targets = StoredArray(path, targets, "--targets")
         self._check_layout()
         self.split = Split(len(self.inputs), self._held_rows(holdout))
+        self.check_written(in_memory=True)
         self.labels = read_labels(self.targets, task)
         # Larger arrays are checked row by row as training reads them.
         for array in [self.inputs] if self.labels else [self.inputs, self.targets]:
@@ -56,15 +66,43 @@ class Table:
                 for start, block in array.blocks():
                     require_finite(array, start, block, FLOAT32_MAX)
 
-    def statistics(self, array: StoredArray) -> tuple[Tensor, Tensor]:
-        """Each column's mean and standard deviation (1 if constant), from training rows all over the file."""
+    def check_written(self, in_memory: bool) -> None:
+        """Looks for holes in the small arrays, or in the large ones, whose index takes long to read."""
+        for array in (self.inputs, self.targets):
+            hole = array.hole() if array.in_memory == in_memory else None
+            if hole is None or self.sparse:
+                continue
+            fix = "run the program that writes it to the end, or add --sparse if the fill value is meant"
+            if hole.whole_rows:
+                raise UsageError(f"{hole.description}; {fix}.")
+            log.warning(f"{hole.description}; {fix}.")
+
+    def warn_of_blank_end(self) -> None:
+        """An array that is not chunked keeps no record of what was written, so only its values can tell."""
+        rows = len(self.inputs)
+        if self.sparse or rows < 2 * BLANK_ROWS or self.targets.dtype.kind not in "biuf":
+            return
+        if not any(array.read(rows - BLANK_ROWS, rows).any() for array in (self.targets, self.inputs)):
+            log.warning(
+                f"the last rows of {self.inputs} and their targets are all zero, as if they were never written; run "
+                "the program that writes them to the end, or add --sparse if the zeros are meant."
+            )
+
+    @cached_property
+    def input_scale(self) -> Scale:
+        return self._scale(self.inputs)
+
+    @cached_property
+    def target_scale(self) -> Scale:
+        return self._scale(self.targets)
+
+    def _scale(self, array: StoredArray) -> Scale:
+        """From training rows all over the file."""
         training = self.split.rows - self.split.held
         count = min(training, STATISTICS_ROWS, max(16, STATISTICS_VALUES // array.columns))
         spread = Split(training, count)
-        sample = np.stack([_floats(array, self.split.training_row(spread.held_row(i))) for i in range(count)])
-        mean, deviation = sample.mean(axis=0, dtype=np.float64), sample.std(axis=0, dtype=np.float64)
-        deviation[deviation < np.finfo(np.float32).tiny] = 1
-        return torch.tensor(mean, dtype=torch.float32), torch.tensor(deviation, dtype=torch.float32)
+        sample = np.stack([_row(array, self.split.training_row(spread.held_row(i))) for i in range(count)])
+        return measure_scale(sample, str(array))
 
     def _check_layout(self) -> None:
         inputs, targets = self.inputs, self.targets
@@ -103,13 +141,13 @@ class IndexedDataset(Dataset[tuple[Tensor, Tensor]]):
         table = self.table
         index = range(len(self))[index]
         row = table.split.held_row(index) if self.held_out else table.split.training_row(index)
-        inputs = torch.from_numpy(_floats(table.inputs, row))
+        inputs = table.input_scale.to_float32(_row(table.inputs, row))
         if table.labels:
             return inputs, torch.tensor(int(table.labels.codes[row]))
-        return inputs, torch.from_numpy(_floats(table.targets, row))
+        return inputs, table.target_scale.to_float32(_row(table.targets, row))
 
 
-def _floats(array: StoredArray, row: int) -> np.ndarray:
+def _row(array: StoredArray, row: int) -> np.ndarray:
     block = array.read(row, row + 1)
     require_finite(array, row, block, FLOAT32_MAX)
-    return block[0].astype(np.float32)
+    return block[0]

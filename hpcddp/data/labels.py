@@ -35,7 +35,8 @@ def read_labels(targets: StoredArray, task: Task) -> Labels | None:
     if task == "regression":
         return None
     guess = task == "auto" and not is_text
-    if guess and _holds_quantities(targets):
+    fractional = targets.packing is not None and not all(number.is_integer() for number in targets.packing)
+    if guess and (fractional or _holds_quantities(targets)):
         return None
     labels = _from_one_hot(targets) if targets.columns > 1 else _from_column(targets, is_text)
     if len(labels.classes) < 2:

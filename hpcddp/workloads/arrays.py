@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from hpcddp.data.arrays import IndexedDataset, Table
+from hpcddp.data.scaling import Scale
 from hpcddp.errors import UsageError, counted, name_some
 
 log = logging.getLogger(__name__)
@@ -32,6 +33,9 @@ class Arrays:
         default=None,
         metadata={"help": "fraction of the rows kept for evaluation, 0 for none; if unset, 0.2 up to 10,000 rows"},
     )
+    sparse: bool = field(
+        default=False, metadata={"help": "read what was never written to an HDF5 array as its fill value"}
+    )
 
     def __post_init__(self) -> None:
         for flag, value in (("--width", self.width), ("--depth", self.depth)):
@@ -50,8 +54,17 @@ class Arrays:
     def prepare(self) -> None:
         """Makes the node's uncompressed copy, where the file needs one, and says how the file was understood."""
         table = self._table
-        table.inputs.read(0, 1)
-        table.targets.read(0, 1)
+        table.check_written(in_memory=False)
+        for array in (table.inputs, table.targets):
+            array.read(0, 1)
+            if array.packing:
+                log.warning(
+                    "%s is packed, with scale_factor %g and add_offset %g. That does not change what is learned, but "
+                    "the saved model takes and gives the stored numbers, not the unpacked ones.",
+                    array,
+                    *array.packing,
+                )
+        table.warn_of_blank_end()
         if table.labels:
             task = f"classification into {len(table.labels.classes):,} classes ({name_some(table.labels.classes)})"
         else:
@@ -63,7 +76,7 @@ class Arrays:
         table = self._table
         # Scaling shares a layer with a Linear, so that no pipeline stage can be left without parameters.
         first = _named(
-            standardize=Standardize(*table.statistics(table.inputs)),
+            standardize=Standardize(table.input_scale),
             linear=nn.Linear(table.inputs.columns, self.width),
             relu=nn.ReLU(),
         )
@@ -76,7 +89,7 @@ class Arrays:
             names = json.dumps(table.labels.classes).encode()
             last.register_buffer("classes", torch.tensor(list(names), dtype=torch.uint8))
         else:
-            last = _named(linear=nn.Linear(self.width, table.targets.columns), restore=Restore(*self._target_scale))
+            last = _named(linear=nn.Linear(self.width, table.targets.columns), restore=Restore(table.target_scale))
         return _named(input=first, **hidden, output=last)
 
     def dataset(self) -> IndexedDataset:
@@ -89,20 +102,17 @@ class Arrays:
         if self._table.labels:
             return nn.functional.cross_entropy(output, target)
         # In standard deviations, so that one learning rate suits targets in any unit.
-        return ((output - target) / self._target_scale[1].to(output.device)).square().mean()
+        return ((output - target) / self._table.target_scale.std.to(output.device)).square().mean()
 
     def metrics(self, output: Tensor, target: Tensor) -> dict[str, Tensor]:
         if self._table.labels:
             return {"accuracy": (output.argmax(dim=1) == target).float().mean()}
-        return {"mean_absolute_error": (output - target).abs().mean()}
+        scale_factor, _ = self._table.targets.packing or (1, 0)
+        return {"mean_absolute_error": (output - target).abs().mean() * abs(scale_factor)}
 
     @cached_property
     def _table(self) -> Table:
-        return Table(self.data, self.inputs, self.targets, self.task, self.holdout)
-
-    @cached_property
-    def _target_scale(self) -> tuple[Tensor, Tensor]:
-        return self._table.statistics(self._table.targets)
+        return Table(self.data, self.inputs, self.targets, self.task, self.holdout, self.sparse)
 
 
 class Scaling(nn.Module):
@@ -110,21 +120,29 @@ class Scaling(nn.Module):
 
     mean: Tensor
     std: Tensor
+    origin: Tensor | None
 
-    def __init__(self, mean: Tensor, std: Tensor) -> None:
+    def __init__(self, scale: Scale) -> None:
         super().__init__()
-        self.register_buffer("mean", mean.clone())
-        self.register_buffer("std", std.clone())
+        self.register_buffer("mean", scale.mean.clone())
+        self.register_buffer("std", scale.std.clone())
+        self.register_buffer("origin", None if scale.origin is None else scale.origin.clone(), persistent=False)
+        if scale.remainder is not None:
+            self.register_buffer("remainder", scale.remainder.clone())
+
+    def centre(self) -> Tensor:
+        """The part of the mean that the data set has not already taken off."""
+        return self.mean if self.origin is None else self.mean - self.origin
 
 
 class Standardize(Scaling):
     def forward(self, values: Tensor) -> Tensor:
-        return (values - self.mean) / self.std
+        return (values - self.centre()) / self.std
 
 
 class Restore(Scaling):
     def forward(self, values: Tensor) -> Tensor:
-        return values * self.std + self.mean
+        return values * self.std + self.centre()
 
 
 def _named(**layers: nn.Module) -> nn.Sequential:
