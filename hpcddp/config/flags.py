@@ -3,6 +3,8 @@
 import argparse
 import dataclasses
 import enum
+import inspect
+import sys
 import types
 import typing
 from collections.abc import Callable, Collection, Sequence
@@ -14,20 +16,40 @@ from hpcddp.config.options import flag
 Converter = Callable[[str], Any]
 
 
+# The core options of the first release. A workload may have a field with the name of any later one, whose flag
+# then keeps meaning that field, so nothing is ever added here.
+RESERVED = frozenset(
+    "workload backend transport interface out strategy microbatches stages balance pipeline_schedule shard_size "
+    "activation_checkpointing steps epochs batch_size global_batch_size seed deterministic workers optimizer lr "
+    "momentum weight_decay warmup_steps schedule clip_norm clip_norm_type precision compile profile precompile "
+    "cacheset compare_params parity_every cleanup snapshot_limit ignore_tensors audit reference on_mismatch "
+    "checkpoint_every keep resume resume_from skip_steps stall_timeout startup_timeout log_interval eval_every "
+    "tensorboard set help".split()
+)
+
+
 def field_types(cls: type) -> dict[str, Any]:
     """The type of each field that the constructor takes, without `| None`."""
-    try:
-        hints = typing.get_type_hints(cls)
-    except NameError:  # an annotation names something imported only for the type checker
-        hints = {}
     found = {}
     for spec in dataclasses.fields(cls):
-        hint = hints.get(spec.name, Any if spec.default in (None, dataclasses.MISSING) else type(spec.default))
+        hint = _resolve(cls, spec)
         if typing.get_origin(hint) in (typing.Union, types.UnionType):
             hint = next(option for option in typing.get_args(hint) if option is not type(None))
         if spec.init:
             found[spec.name] = hint
     return found
+
+
+def _resolve(cls: type, spec: "dataclasses.Field[Any]") -> Any:
+    """One field's annotation, which may name what is imported only for the type checker."""
+    owner = next(base for base in cls.__mro__ if spec.name in inspect.get_annotations(base))
+    usual = {name: getattr(typing, name) for name in typing.__all__} | {"Path": Path, "Sequence": Sequence}
+    names = usual | dict(vars(owner)) | getattr(sys.modules.get(owner.__module__), "__dict__", {})
+    alone = type("Field", (), {"__annotations__": {spec.name: spec.type}})
+    try:
+        return typing.get_type_hints(alone, names, names)[spec.name]
+    except (NameError, AttributeError, TypeError):
+        return Any if spec.default is None or spec.default is dataclasses.MISSING else type(spec.default)
 
 
 def converter(hint: Any) -> Converter:

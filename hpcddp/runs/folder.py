@@ -9,7 +9,7 @@ import secrets
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,9 @@ from hpcddp.runs.lock import FolderLock
 
 FORMAT = 1
 
-_RUN_FILES = ("config.json", "result.json", "metrics.jsonl", "model.h5", "parity", "checkpoints")
+_OUTPUTS = ("metrics.jsonl", "model.h5", "model.h5.partial", "ranks.json", "parity", "checkpoints")
+_RUN_FILES = ("config.json", "result.json", *_OUTPUTS)
+_SNAPSHOT = re.compile(r"(rolled-back-[0-9]+-)?step-[0-9]{8,}\.h5(\.partial)?")
 _PACKAGES = ("torch", "numpy", "h5py", "mpi4py", "torch-xla", "torch-neuronx", "neuronx-cc", "libneuronxla")
 _ALLOWED = re.compile(
     r"(NEURON|TORCH_NEURONX|XLA|PJRT|FI|CCOM|NCCL|GLOO|OMP|MKL|CUBLAS)_.*|CUDA_VISIBLE_DEVICES|MALLOC_ARENA_MAX"
@@ -116,8 +118,22 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
     return found
 
 
+def read_config(folder: Path) -> dict[str, Any] | None:
+    """The folder's config.json, if hpcddp wrote it."""
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+        ours = "hpcddp" in config["versions"] and {"format", "command", "options", "workload"} <= config.keys()
+    except (OSError, ValueError, TypeError, KeyError):
+        return None
+    return dict(config) if ours else None
+
+
+def _is_event(line: object) -> bool:
+    return isinstance(line, dict) and {"format", "event", "attempt"} <= line.keys()
+
+
 class RunFolder:
-    """Rank 0's hold on the folder."""
+    """Rank 0's hold on the folder. `config` and `history` are those of the run that it held before, if any."""
 
     def __init__(self, path: Path, continuing: bool, fix: str) -> None:
         self.path = path
@@ -129,27 +145,56 @@ class RunFolder:
             path.mkdir(parents=True, exist_ok=True)
             self._lock = FolderLock(path)
         try:
-            self.history = read_lines(path / "history.jsonl")
+            self.config = read_config(path)
+            self.history = self._read_history()
             self._check(continuing, fix)
         except BaseException:
             self._lock.release()
             raise
-        self.attempt = 1 + sum(event.get("event") == "start" for event in self.history) * continuing
+        self.attempt = 1 + sum(event["event"] == "start" for event in self.history) * continuing
+        known = [event["run_id"] for event in self.history if "run_id" in event]
+        self.run_id: str = known[-1] if known and continuing else secrets.token_hex(8)
+
+    def _read_history(self) -> list[dict[str, Any]]:
+        path = self.path / "history.jsonl"
+        events = [line for line in read_lines(path) if _is_event(line)] if path.is_file() else []
+        if not events and self.config is None and os.path.lexists(path):
+            raise self._not_ours(path.name)
+        return events
+
+    def _not_ours(self, name: str) -> UsageError:
+        return UsageError(
+            f"{self.path / name} is there already, and a run is never overwritten, nor "
+            "any other file; move it, or give the run another folder."
+        )
 
     def _check(self, continuing: bool, fix: str) -> None:
-        held = [name for name in _RUN_FILES if (self.path / name).exists()]
-        last = self.history[-1] if self.history else {}
-        # A first attempt that was refused before its first step leaves nothing to lose.
-        refused = last.get("exit_status") == EXIT_USAGE and set(held) <= {"config.json", "result.json"}
-        if held and not continuing and not refused:
-            raise UsageError(f"{self.path} already holds a run ({held[0]}), and a run is never overwritten; {fix}.")
-        if newer := [event["format"] for event in self.history if event.get("format", FORMAT) > FORMAT]:
+        if newer := [event["format"] for event in self.history if event["format"] > FORMAT]:
             raise UsageError(f"{self.path} has format {newer[0]}, newer than this release's {FORMAT}; upgrade hpcddp.")
+        held = [name for name in _RUN_FILES if os.path.lexists(self.path / name)]
+        if self.config is None:
+            recorded = "config.json" not in held and any(event["event"] == "checkpoint" for event in self.history)
+            # Checkpoints alone, copied from elsewhere, are enough to go on from.
+            if not held or (continuing and (recorded or held == ["checkpoints"])):
+                return
+            raise self._not_ours(held[0])
+        last = self.history[-1] if self.history else {}
+        if last.get("exit_status") == EXIT_USAGE and not self.has_output():
+            self.config = None  # an attempt that was refused before it wrote anything leaves nothing to lose
+            return
+        if self.config["command"] != "train":
+            continuing, fix = False, "give this one another folder"
+        if not continuing:
+            raise UsageError(f"{self.path} already holds a run ({held[0]}), and a run is never overwritten; {fix}.")
+
+    def has_output(self) -> bool:
+        """Whether the folder holds more than the record of an attempt."""
+        return any(os.path.lexists(self.path / name) for name in _OUTPUTS)
 
     def start(self, config: dict[str, Any], **details: Any) -> None:
         self.write("config.json", config)
         self.withdraw_result()
-        self.note("start", **details)
+        self.note("start", run_id=self.run_id, **details)
 
     def write(self, name: str, content: dict[str, Any], indent: int | None = 2) -> None:
         with self._writing:
@@ -173,6 +218,15 @@ class RunFolder:
             write_atomically(
                 path, "".join(to_json(line) + "\n" for line in read_lines(path) if line["step"] <= last_step)
             )
+
+    def remove_snapshots(self) -> None:
+        """Remove the run's snapshots, and nothing else that lies beside them."""
+        with writing(self.path / "parity"):
+            for path in self.path.glob("parity/*"):
+                if _SNAPSHOT.fullmatch(path.name):
+                    path.unlink()
+        with suppress(OSError):
+            (self.path / "parity").rmdir()
 
     def release(self) -> None:
         self._lock.release()

@@ -36,7 +36,8 @@ class FolderLock:
     def __init__(self, folder: Path) -> None:
         self._path, self._own = folder / "lock", _identity()
         self._released = threading.Event()
-        contested = self._path.exists()
+        contested = os.path.lexists(self._path)
+        self._found_empty = contested and self._check_found()
         if contested and (holder := self._living_holder()) is not None:
             raise self._refusal(holder)
         self._file = open(self._path, "a+")  # noqa: SIM115  # held until release()
@@ -55,6 +56,24 @@ class FolderLock:
                 raise self._refusal(holder)
         self._heart = threading.Thread(target=self._beat, name="hpcddp-lock", daemon=True)
         self._heart.start()
+
+    def _check_found(self) -> bool:
+        """Refuse a `lock` that is someone else's file. An empty one, which may be anyone's, is left as it was found."""
+        try:
+            with open(self._path, "rb") as file:
+                text = file.read(4096)
+        except FileNotFoundError:
+            if not self._path.is_symlink():
+                return False  # its holder has just finished
+            text = b"?"
+        except IsADirectoryError:
+            text = b"?"
+        if text and not (text.startswith(b'{"host": ') and b'"token": ' in text and b'"slurm": ' in text):
+            raise UsageError(
+                f"{self._path} is not hpcddp's lock, and a run is never overwritten, nor any other file; move it, or "
+                "give the run another folder."
+            )
+        return not text
 
     def _refusal(self, holder: dict[str, Any]) -> UsageError:
         return UsageError(
@@ -106,5 +125,8 @@ class FolderLock:
     def release(self) -> None:
         self._released.set()
         self._heart.join(1)
-        self._path.unlink(missing_ok=True)
+        if self._found_empty:
+            self._file.truncate(0)
+        else:
+            self._path.unlink(missing_ok=True)
         self._file.close()

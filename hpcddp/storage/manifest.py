@@ -2,7 +2,9 @@
 
 import json
 import re
-import shutil
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,9 @@ FORMAT = 1
 NAME = "manifest.json"
 Manifest = dict[str, Any]
 
+_OWN_FOLDER = re.compile(r"step-([0-9]{8,})((\.old)?\.partial)?")
+_OWN_FILE = re.compile(r"__[0-9]+_[0-9]+\.distcp|\.metadata(\.tmp)?|manifest\.json")
+
 
 class Damaged(UsageError):
     """A checkpoint is not as it was written."""
@@ -23,8 +28,8 @@ class Damaged(UsageError):
 def file_digest(path: Path) -> str:
     digest, block = xxhash.xxh3_128(), bytearray(1 << 20)
     with open(path, "rb", buffering=0) as file:
-        while count := file.readinto(block):
-            digest.update(memoryview(block)[:count])
+        while size := file.readinto(block):
+            digest.update(memoryview(block)[:size])
     return digest.hexdigest()
 
 
@@ -52,6 +57,12 @@ def read_manifest(folder: Path) -> Manifest:
     return content
 
 
+def is_of_train(manifest: Manifest) -> bool:
+    """Whether `hpcddp train` saved it. The library's `extra` is the user's, and may have any key."""
+    run = manifest["extra"].get("train") if isinstance(manifest["extra"], dict) else None
+    return isinstance(run, dict) and {"options", "class", "fields", "global_batch_size"} <= run.keys()
+
+
 def verify_files(folder: Path, manifest: Manifest, part: int = 0, parts: int = 1) -> None:
     """Check every `parts`-th file, so that ranks can share the work."""
     for name, wanted in sorted(manifest["files"].items())[part::parts]:
@@ -74,29 +85,68 @@ def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.removeprefix("step-"))
 
 
+def _is_own(path: Path) -> bool:
+    """Whether it may be a checkpoint of hpcddp's, however damaged or unfinished."""
+    if not (_OWN_FOLDER.fullmatch(path.name) and path.is_dir()):
+        return False
+    own = [bool(_OWN_FILE.fullmatch(entry.name)) for entry in path.iterdir()]
+    return all(own) if path.suffix == ".partial" else any(own) or not own
+
+
+def refuse_foreign_steps(folder: Path, after_step: int, last_step: float = float("inf")) -> None:
+    """Refuse a folder in which something else has the name that a checkpoint of these steps would take."""
+    for path in sorted(folder.glob("step-*")):
+        name = _OWN_FOLDER.fullmatch(path.name)
+        if name and not name[3] and after_step < int(name[1]) <= last_step and not _is_own(path):
+            raise UsageError(
+                f"{path} is not hpcddp's, and a checkpoint would take its name; move it, or save in another folder."
+            )
+
+
 def set_aside(folder: Path, after_step: int) -> list[Path]:
     """Keep, where no resume will find them, the checkpoints of a course that the run is leaving."""
     moved = []
     for path in list_checkpoints(folder):
-        if step_of(path) > after_step:
-            number = len(list(folder.glob(f"superseded-*-{path.name}"))) + 1
-            moved.append(path.rename(folder / f"superseded-{number}-{path.name}"))
+        if step_of(path) > after_step and _is_own(path):
+            names = (folder / f"superseded-{number}-{path.name}" for number in count(1))
+            moved.append(path.rename(next(name for name in names if not name.exists())))
     return moved
 
 
+def read_manifests(folder: Path) -> dict[Path, Manifest]:
+    """Of the published checkpoints whose manifest is whole, oldest first."""
+    found = {}
+    for path in list_checkpoints(folder):
+        with suppress(UsageError):
+            found[path] = read_manifest(path)
+    return found
+
+
 def prune(folder: Path, keep: int) -> None:
-    """Remove all but the newest few and the one with the best evaluation loss. The newest was just written."""
-    published, losses = list_checkpoints(folder), {}
-    for path in published:
-        try:
-            loss = read_manifest(path)["eval_loss"]
-        except UsageError:
-            continue
-        if loss is not None:
-            losses[path] = loss
+    """Remove all but the newest few and the one with the best evaluation loss. The newest was just written, and only
+    the files of its own series are removed."""
+    manifests = read_manifests(folder)
+    series = next(reversed(manifests.values()), {}).get("series")
+    own = [path for path in manifests if manifests[path].get("series") == series and _OWN_FOLDER.fullmatch(path.name)]
+    losses = {path: manifests[path]["eval_loss"] for path in own if manifests[path]["eval_loss"] is not None}
     best = min(losses, key=losses.__getitem__, default=None)
-    for path in published[:-keep]:
-        if path != best:  # renamed first, so that a kill never leaves half a checkpoint under a real name
-            path.rename(path.with_name(f"{path.name}.old.partial"))
-    for path in folder.glob("step-*.partial"):
-        shutil.rmtree(path, ignore_errors=True)
+    for path in folder.glob("step-*.partial"):  # left by a kill
+        if not path.is_symlink() and _is_own(path):
+            _remove(path, [entry.name for entry in path.iterdir()])
+    for path in own[:-keep]:
+        doomed = path.with_name(f"{path.name}.old.partial")
+        if path != best and not path.is_symlink() and not doomed.exists():
+            path.rename(doomed)  # first, so that a kill never leaves half a checkpoint under a real name
+            if not _remove(doomed, [*manifests[path]["files"], NAME]):
+                doomed.rename(path)  # with only what the user had put there
+
+
+def _remove(checkpoint: Path, names: Iterable[str]) -> bool:
+    """Remove the files of these names, and the folder if they were all that it held."""
+    for path in set(checkpoint.iterdir()) & {checkpoint / name for name in names}:
+        path.unlink()
+    try:
+        checkpoint.rmdir()
+    except OSError:
+        return False
+    return True

@@ -4,7 +4,7 @@ import json
 import os
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hpcddp.checkpointing.checkpoints import Checkpoint, named, newest_good
 from hpcddp.config.options import Options, flag
@@ -12,7 +12,11 @@ from hpcddp.errors import UsageError
 from hpcddp.launch.logs import log
 from hpcddp.record import Record
 from hpcddp.runs.folder import to_json
+from hpcddp.storage.manifest import is_of_train
 from hpcddp.workloads.loading import field_values
+
+if TYPE_CHECKING:
+    from hpcddp.training.run_plan import RunPlan
 
 FIXED = ("seed", "optimizer", "momentum", "weight_decay", "warmup_steps", "schedule", "precision")
 NOTED = ("lr", "clip_norm", "clip_norm_type", "skip_steps")  # these may change, and change what is learned
@@ -23,13 +27,21 @@ def wants_resume(options: Options) -> bool:
     return options.resume or (options.out is not None and int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) > 0)
 
 
+def resumes_inside_out(options: Options) -> bool:
+    """Whether --resume-from names a checkpoint within --out."""
+    if options.resume_from is None or options.out is None:
+        return False
+    out, source = Path(options.out).expanduser().resolve(), Path(options.resume_from)
+    return out in source.resolve().parents or (out / "checkpoints").resolve() == source.resolve().parent
+
+
 def continues_in_place(options: Options) -> bool:
-    if options.resume_from is not None and options.out is not None:
-        return options.resume or Path(options.out).resolve() in Path(options.resume_from).resolve().parents
-    return wants_resume(options)
+    """Whether the command means to go on in a folder that may hold a run."""
+    return wants_resume(options) or resumes_inside_out(options)
 
 
 def find_start(record: Record, options: Options) -> Checkpoint | None:
+    """The checkpoint to continue from, verified. Every rank must call it."""
     job, folder = record.job, record.folder
     assert record.path is not None
     history = job.channel.broadcast(folder.history if folder else None)
@@ -48,8 +60,6 @@ def find_start(record: Record, options: Options) -> Checkpoint | None:
             f"{record.shown_path} had a checkpoint of step {written[-1]}, which is gone, and starting afresh would "
             "hide that; restore it, or start a new run with another --out."
         ).on_every_rank()
-    if found is None:
-        log.info(f"{record.shown_path} has no checkpoint yet, so the run starts at step 1")
     return found
 
 
@@ -62,42 +72,63 @@ def describe_run(options: Options, workload: Any) -> dict[str, Any]:
     )
 
 
+def describe_for_checkpoints(record: Record, run_plan: "RunPlan", start: Checkpoint | None) -> dict[str, Any]:
+    """A checkpoint's `extra["train"]`, whole on rank 0. Warns if the data is no longer that of `start`."""
+    from hpcddp.training import data_changes
+
+    run = describe_run(run_plan.options, run_plan.workload)
+    run |= {"global_batch_size": run_plan.global_batch_size, "samples": run_plan.samples.size}
+    if record.folder is not None and (start is not None or run_plan.options.checkpoint_every != "off"):
+        with record.job.progress.long("sampling the data set"):
+            fingerprint = data_changes.fingerprint(run_plan.samples.dataset)
+            if start is not None:
+                data_changes.warn_of_changes(start, fingerprint, run_plan.workload)
+        run |= {"run_id": record.folder.run_id, "data_fingerprint": fingerprint}
+    return run
+
+
+def _with_defaults(saved: dict[str, Any]) -> dict[str, Any]:
+    """An option that an older release lacked was at its default."""
+    return asdict(Options()) | saved
+
+
+def changed_options(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """In words, each option and field whose change makes one `describe_run` another run's."""
+    before = _with_defaults(saved["options"])
+    values = [(name, before[name], now["options"][name]) for name in FIXED]
+    values = [(name, old, new) for name, old, new in values if name != "optimizer" or (old or "sgd") != (new or "sgd")]
+    values += [(name, old, now["fields"][name]) for name, old in saved["fields"].items() if name in now["fields"]]
+    return [_change(name, old, new) for name, old, new in values if old != new]
+
+
 def saved_batch_size(checkpoint: Checkpoint, options: Options, workload: Any, data_size: int) -> int:
     """The global batch size to continue with. Refuses by name any option that would make this another run."""
     saved, now = checkpoint.manifest["extra"].get("train"), describe_run(options, workload)
-    if saved is None:
+    if not is_of_train(checkpoint.manifest):
         raise UsageError(
             f"{checkpoint.path} was saved by the library and records no sample stream; load it with hpcddp.resume."
         )
-    batch, before = saved["global_batch_size"], saved["options"]
-    pairs = [("--workload", saved["class"], now["class"])]
-    pairs += [(flag(name), before[name], now["options"][name]) for name in FIXED]
-    pairs += [
-        (flag(name), value, now["fields"][name]) for name, value in saved["fields"].items() if name in now["fields"]
-    ]
-    pairs += [("--global-batch-size", batch, options.global_batch_size or batch)]
-    if (
-        options.batch_size is not None
-        and options.batch_size * data_size != batch
-        and options.batch_size != before["batch_size"]
-    ):
-        pairs += [("--batch-size", f"{batch} over all ranks", options.batch_size)]
-    if changed := [
-        f"{name} was {_shown(old)} and is now {_shown(new)}"
-        for name, old, new in pairs
-        if old != new and (name, old or "sgd", new or "sgd") != ("--optimizer", "sgd", "sgd")
-    ]:
+    batch, before = saved["global_batch_size"], _with_defaults(saved["options"])
+    changed = changed_options(saved, now)
+    if saved["class"] != now["class"]:
+        changed.insert(0, _change("workload", saved["class"], now["class"]))
+    if options.global_batch_size not in (None, batch):
+        changed.append(_change("global_batch_size", batch, options.global_batch_size))
+    if options.batch_size not in (None, before["batch_size"], batch / data_size):
+        changed.append(_change("batch_size", f"{batch} over all ranks", options.batch_size))
+    if changed:
         raise UsageError(
             f"cannot resume from {checkpoint.path}: {'; '.join(changed)}. A resumed run must be the same run; repeat "
             "its options, or start a new one with another --out."
         )
     for name in NOTED:
-        if before.get(name) != now["options"][name]:
-            log.warning(f"{flag(name)} was {_shown(before.get(name))} and is now {_shown(now['options'][name])}.")
+        if before[name] != now["options"][name]:
+            log.warning(f"{_change(name, before[name], now['options'][name])}.")
     return int(batch)
 
 
 def check_position(checkpoint: Checkpoint, samples: int, last_step: int) -> None:
+    """Refuse a data set or a last step with which the sample stream cannot go on."""
     step, before = checkpoint.manifest["step"], checkpoint.manifest["extra"]["train"]["samples"]
     if samples != before:
         raise UsageError(
@@ -110,5 +141,6 @@ def check_position(checkpoint: Checkpoint, samples: int, last_step: int) -> None
         )
 
 
-def _shown(value: object) -> str:
-    return "not given" if value is None else str(value)
+def _change(name: str, old: object, new: object) -> str:
+    old, new = ("not given" if value is None else value for value in (old, new))
+    return f"{flag(name)} was {old} and is now {new}"

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 import torch
@@ -147,8 +148,9 @@ def make_run_plan(
     together(check)
     last = options.steps or DEFAULT_STEPS
     if options.epochs is not None:
-        last = math.ceil(options.epochs * samples.size / batch)
-        if extra := last * batch - math.ceil(options.epochs * samples.size):
+        wanted = Fraction(str(options.epochs)) * samples.size  # in binary, 1.1 times 100 is over 110
+        last = math.ceil(wanted / batch)
+        if extra := last * batch - math.ceil(wanted):
             log.info(
                 f"--epochs {options.epochs:g} is {counted(last, 'step')}; the last is filled with "
                 f"{counted(extra, 'sample')} of the next epoch"

@@ -4,16 +4,19 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
-from hpcddp.backends.choice import check_supported
+from hpcddp.backends.choice import BackendChoice, check_supported
 from hpcddp.backends.environment import extracting_graphs
 from hpcddp.checks.stalls import watching
 from hpcddp.config.options import DEFAULT_STALL_TIMEOUT, Options, parse_balance, parse_ranges
 from hpcddp.errors import UsageError
 from hpcddp.launch import signals
+from hpcddp.launch.early_exit import refusing_early_exit
 from hpcddp.launch.job import Job
+from hpcddp.launch.logs import log
 from hpcddp.parallel.plan import plan_split
 from hpcddp.record import Record
-from hpcddp.training import resume
+from hpcddp.training import continuation, resume
+from hpcddp.workloads.loading import warn_of_misnamed_methods
 from hpcddp.world import choose_backend, importing, open_world
 
 
@@ -22,10 +25,28 @@ def train(
     options: Options,
     load_workload: Callable[[], Any],
     listener: Callable[[dict[str, Any]], None] | None = None,
+    complete_options: Callable[[], Options] | None = None,
 ) -> Record:
-    """Every rank must call it, inside `job.guard()`. `listener` gets each line of metrics, on every rank."""
+    """Every rank must call it, inside `job.guard()`. `listener` gets each line of metrics, on every rank.
+
+    `complete_options` gives the final options as soon as the environment allows it to import the workload.
+    """
+    with refusing_early_exit(job):
+        choice = choose_backend(job, options)
+        if complete_options is not None:
+            with importing():
+                options = job.channel.together(complete_options)
+        return _train(job, choice, options, load_workload, listener)
+
+
+def _train(
+    job: Job,
+    choice: BackendChoice,
+    options: Options,
+    load_workload: Callable[[], Any],
+    listener: Callable[[dict[str, Any]], None] | None,
+) -> Record:
     together = job.channel.together
-    choice = choose_backend(job, options)
 
     def plan() -> Any:
         check_supported(
@@ -70,6 +91,7 @@ def train(
 
             import_module("torch._dynamo")  # as the first optimizer would
             workload = together(load_workload)
+        warn_of_misnamed_methods(type(workload))
         together(lambda: check_optimizer_options(options, workload))
         if options.precompile:
             together(precompile.check_compiler)
@@ -78,6 +100,12 @@ def train(
         batch = None
         if start is not None:
             batch = together(lambda: resume.saved_batch_size(start, options, workload, split.data_size))
+        folder = record.folder
+        if job.channel.on_root(lambda: folder and continuation.check_folder(folder, options, workload, start)):
+            log.info(f"this command has finished already, and its result stays: {record.shown_path / 'model.h5'}")
+            return _finish(job, record, 0)
+        if start is None and resume.wants_resume(options) and not extracting:
+            log.info(f"{record.shown_path} has no checkpoint yet, so the run starts at step 1")
         if prepare := method(workload, "prepare"):
             job.progress.mark("prepare()")
             together(lambda: prepare() if world.local_rank == 0 else None)
@@ -88,12 +116,19 @@ def train(
             else:
                 if start is not None:
                     together(lambda: resume.check_position(start, run_plan.samples.size, run_plan.last_step))
+                job.channel.on_root(
+                    lambda: continuation.check_last_step(folder, options, run_plan.last_step) if folder else None
+                )
                 trainer = Trainer(world, record, run_plan, start, checkpoints, listener)
                 status = trainer.run()
     if extracting:
         if options.precompile:
             precompile.compile_graphs(job)
         status = 0
+    return _finish(job, record, status)
+
+
+def _finish(job: Job, record: Record, status: int) -> Record:
     signals.requested.clear()
     record.finish(status)
     job.channel.barrier()

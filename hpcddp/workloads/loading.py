@@ -5,18 +5,29 @@ import dataclasses
 import difflib
 import importlib
 import importlib.util
+import inspect
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any, NoReturn
 
-from hpcddp.config.flags import add_flags, converter, field_types
+from hpcddp.config.flags import RESERVED, add_flags, converter, field_types
 from hpcddp.config.options import Options, flag
 from hpcddp.errors import UsageError
+from hpcddp.launch.logs import log
 
 BUILT_IN = ("mlp", "toy", "arrays", "discriminator", "gpt")
+OPTIONAL_METHODS = ("prepare", "collate", "optimizer", "layers", "eval_dataset", "metrics")
+_OTHER_NAMES = {  # as other trainers have them
+    "optimizer": ("configure_optimizers", "create_optimizer", "build_optimizer", "make_optimizer", "get_optimizer"),
+    "eval_dataset": ("val_dataset", "valid_dataset", "validation_dataset", "test_dataset", "val_dataloader"),
+    "metrics": ("compute_metrics",),
+    "prepare": ("prepare_data", "setup"),
+    "collate": ("collate_fn", "data_collator"),
+    "--schedule": ("schedule", "scheduler", "lr_schedule", "lr_scheduler"),
+}
 
 
 def load_class(spec: str) -> type:
@@ -49,6 +60,32 @@ def check_workload(cls: type) -> None:
             f"{cls.__name__} has no method {' or '.join(missing)}; a workload needs model(), dataset() and "
             "loss(output, target)."
         )
+
+
+def warn_of_misnamed_methods(cls: type) -> None:
+    """Warn of each method that nothing calls, and whose name is nearly that of one which hpcddp would."""
+    members = {name: member for base in reversed(cls.__mro__) for name, member in vars(base).items()}
+    used = {name for member in members.values() for name in _names_used(member)}
+    known = {"model", "dataset", "loss", *OPTIONAL_METHODS, *used, *field_types(cls)}
+    lacking = [name for name in OPTIONAL_METHODS if not callable(getattr(cls, name, None))]
+    for name in members:
+        if name in known or name.startswith("_") or not inspect.isroutine(getattr(cls, name, None)):
+            continue
+        meant = [right for right, others in _OTHER_NAMES.items() if name in others]
+        meant = meant or difflib.get_close_matches(name, OPTIONAL_METHODS, 1, cutoff=0.8)
+        if meant == ["--schedule"]:
+            log.warning(f"hpcddp never calls {cls.__name__}.{name}(); did you mean --schedule or --warmup-steps?")
+        elif meant and meant[0] in lacking:
+            log.warning(f"hpcddp never calls {cls.__name__}.{name}(); did you mean {meant[0]}()?")
+
+
+def _names_used(member: object) -> Iterator[str]:
+    """The attributes that a method reads, in its lambdas too."""
+    code = member if isinstance(member, CodeType) else getattr(member, "__code__", None)
+    if isinstance(code, CodeType):
+        yield from code.co_names
+        for constant in code.co_consts:
+            yield from _names_used(constant)
 
 
 def _import_module(name: str) -> ModuleType:
@@ -86,11 +123,24 @@ class _Parser(argparse.ArgumentParser):
 
 
 def flag_parser(cls: type) -> argparse.ArgumentParser:
-    """The flags of a workload's fields, but for those whose names the core options have taken."""
+    """The flags of a workload's fields, but for those whose names are reserved for core options."""
     parser = _Parser(add_help=False, allow_abbrev=False, usage=argparse.SUPPRESS)
-    taken = {spec.name for spec in dataclasses.fields(Options)} | {"set", "help"}
-    add_flags(parser, cls, [name for name in field_types(cls) if name not in taken], f"fields of {cls.__name__}")
+    add_flags(parser, cls, [name for name in field_types(cls) if name not in RESERVED], f"fields of {cls.__name__}")
     return parser
+
+
+def core_option_names(cls: type) -> list[str]:
+    """The names that mean a core option beside this workload."""
+    own = field_types(cls)
+    return [name for name in field_types(Options) if name in RESERVED or name not in own]
+
+
+def take_core_flags(cls: type, flags: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+    """The values of the core options among `flags`, and the flags that are left for the workload."""
+    parser = _Parser(add_help=False, allow_abbrev=False, usage=argparse.SUPPRESS)
+    add_flags(parser, Options, core_option_names(cls))
+    parsed, rest = parser.parse_known_args(flags)
+    return vars(parsed), rest
 
 
 def instantiate(cls: type, flags: Sequence[str], assignments: Sequence[str]) -> Any:
