@@ -1,0 +1,140 @@
+"""What one careful PyTorch process computes for a case. It takes only the sample order from hpcddp."""
+
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import default_collate
+
+from hpcddp.data.order import samples_at
+from tests.differential.cases import CLIP_NORM, STEPS, WARMUP_STEPS
+from tests.differential.traits.hooks import GradientHooked
+from tests.differential.workload import Generated
+
+
+@dataclass
+class Expected:
+    model: nn.Module  # in eval mode
+    lines: list[dict]  # as in metrics.jsonl
+
+
+def workload_of(case):
+    return Generated(",".join(case.traits), "blocks" in case.options, case.held_out)
+
+
+def fresh_model(case):
+    torch.manual_seed(case.seed)
+    return workload_of(case).model()
+
+
+def load(workload, dataset, indices):
+    inputs, target = getattr(workload, "collate", default_collate)([dataset[int(index)] for index in indices])
+    return inputs if isinstance(inputs, tuple) else (inputs,), target
+
+
+def mean(value):
+    return float(value[0]) / (float(value[1]) or 1) if isinstance(value, tuple) else float(value)
+
+
+@torch.no_grad()
+def score(workload, model):
+    held_out = workload.eval_dataset()
+    inputs, target = load(workload, held_out, range(len(held_out)))
+    output = model(*inputs)
+    measured = {"loss": workload.loss(output, target), **workload.metrics(output, target), "samples": len(held_out)}
+    return {name: mean(value) for name, value in measured.items()}
+
+
+@contextmanager
+def statistics_by_rank(model, sizes):
+    """BatchNorm sees one rank's rows at a time, and the running statistics are the first rank's."""
+
+    def piecewise(norm):
+        def forward(x):
+            first, *others = x.split(sizes)
+            normalised = [nn.functional.batch_norm(rows, None, None, norm.weight, norm.bias, True) for rows in others]
+            return torch.cat([type(norm).forward(norm, first), *normalised])
+
+        return forward
+
+    norms = [module for module in model.modules() if isinstance(module, nn.BatchNorm1d) and module.training]
+    for norm in norms:
+        norm.forward = piecewise(norm)
+    yield
+    for norm in norms:
+        del norm.forward
+
+
+@contextmanager
+def hooks_on_the_whole_gradient(model):
+    """Parameters' gradient hooks are called once, on what the passes inside the block have accumulated."""
+    hooked = [module for module in model.modules() if isinstance(module, GradientHooked)]
+    for module in hooked:
+        module.muted = True
+    yield
+    for module in hooked:
+        module.muted = False
+        for parameter in module.parameters():
+            whole, parameter.grad = parameter.grad, None
+            if whole is not None:
+                parameter.backward(whole)
+
+
+def accumulate(workload, model, indices, data_ranks, microbatches):
+    """Pass m is over every rank's microbatch m. Returns the batch's mean loss."""
+    dataset = workload.dataset()
+    passes = list(zip(*(np.array_split(own, microbatches) for own in np.array_split(indices, data_ranks))))
+    batches = [load(workload, dataset, np.concatenate(pieces)) for pieces in passes]
+    count = sum(workload.weight_of(target) for _, target in batches) or 1
+    total = 0.0
+    with hooks_on_the_whole_gradient(model):
+        for pieces, (inputs, target) in zip(passes, batches):
+            with statistics_by_rank(model, [len(piece) for piece in pieces]):
+                loss = workload.loss(model(*inputs), target)
+            share = (loss[0] if isinstance(loss, tuple) else loss * len(target)) / count
+            share.backward()
+            total += share.item()
+    return total
+
+
+def clip(model, limit):
+    """As clip_grad_norm_, which takes no sparse gradients. Returns the norm."""
+    grads = [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
+    norm = sum(float(grad.to_dense().abs().double().square().sum()) for grad in grads) ** 0.5
+    for grad in grads:
+        grad.mul_(min(1.0, limit / (norm + 1e-6)))
+    return norm
+
+
+def switch(optimizer, mode):
+    if hasattr(optimizer, mode):
+        getattr(optimizer, mode)()
+
+
+def train(case):
+    """A resume is no event here, but for the evaluation at the step where the first command ends."""
+    workload, model = workload_of(case), fresh_model(case)
+    optimizer = workload.optimizer(model, None)
+    modes = [(module, module.training) for module in model.modules()]
+    peaks = [float(group["lr"]) for group in optimizer.param_groups]
+    lines = []
+    for step in range(1, STEPS + 1):
+        last, layout = next(leg for leg in case.legs() if step <= leg[0])
+        indices = samples_at(np.arange((step - 1) * case.batch, step * case.batch), case.seed, len(workload.dataset()))
+        switch(optimizer, "train")
+        model.zero_grad()
+        loss = accumulate(workload, model, indices, layout.data_ranks(case.ranks), case.microbatches)
+        norm = clip(model, CLIP_NORM if "clip" in case.options else float("inf"))
+        if "warmup" in case.options:
+            for group, peak in zip(optimizer.param_groups, peaks):
+                group["lr"] = peak * min(1, step / WARMUP_STEPS)
+        optimizer.step()
+        lines.append({"step": step, "loss": loss, "grad_norm": norm})
+        if step == last or ("evaluate" in case.options and step % 2 == 0):
+            switch(optimizer, "eval")
+            lines[-1]["eval"] = score(workload, model.eval())
+            for module, training in modes if step < STEPS else []:
+                module.train(training)
+    return Expected(model, lines)

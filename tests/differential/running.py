@@ -1,0 +1,81 @@
+"""A case as `hpcddp train` commands, run in these processes."""
+
+import io
+import random
+import sys
+import traceback
+from contextlib import redirect_stderr, redirect_stdout
+from dataclasses import dataclass
+
+from hpcddp.cli import main
+from tests.differential.cases import OPTIONS, Layout
+from tests.differential.plain_loop import fresh_model
+
+ALWAYS = "--backend cpu --log-interval 1 --parity-every 1 --stall-timeout 40"
+
+
+@dataclass
+class Ending:
+    """Of the last command that ran. Every rank gets the same."""
+
+    statuses: list[int]  # by rank
+    errors: str  # what all ranks wrote to stderr
+    layout: Layout
+
+
+class Tee(io.StringIO):
+    """Text must also reach the real stream, since an abort leaves nobody to read this one."""
+
+    def write(self, text):
+        sys.__stderr__.write(text)
+        return super().write(text)
+
+
+def balance(case, stages):
+    """Cuts fall between the layers of one trait where they can."""
+    model = fresh_model(case)
+    names = list(
+        dict.fromkeys(
+            name.split(".")[0] for name, _ in getattr(model, "body", model).named_modules(remove_duplicate=False)
+        )
+    )[1:]
+    draw = random.Random(case.seed)
+    inside = {index for index, name in enumerate(names) if name[-1].isdigit() and not name.endswith("_0")}
+    places = sorted(range(1, len(names)), key=lambda index: draw.random() - 0.7 * (index in inside))
+    cuts = [0, *sorted(places[: stages - 1]), len(names)]
+    return ",".join(str(end - start) for start, end in zip(cuts, cuts[1:]))
+
+
+def command_line(case, last, layout):
+    words = [
+        f"--workload tests.differential.workload:Generated --traits={','.join(case.traits)} --held-out {case.held_out}",
+        f"--seed {case.seed} --steps {last} --global-batch-size {case.batch} --microbatches {case.microbatches}",
+        ALWAYS,
+        *layout.flags(),
+        *(OPTIONS[name][1] for name in case.options),
+    ]
+    if layout.stages:
+        words.append(f"--balance {balance(case, layout.stages)}")
+    if "snapshot" not in case.options:
+        words.append("--cleanup")
+    if "resume" not in case.options:
+        words.append("--checkpoint-every off")
+    return " ".join(words).split()
+
+
+def run_case(job, case, out):
+    """Stops at the first command that fails."""
+    for index, (last, layout) in enumerate(case.legs()):
+        words = [*command_line(case, last, layout), *(["--resume"] if index else []), "--out", str(out)]
+        if job.rank == 0:
+            print("hpcddp", *words, flush=True)
+        with redirect_stdout(io.StringIO()), redirect_stderr(Tee()) as errors:
+            try:
+                status = main(words)
+            except Exception:  # every rank has one, or hpcddp would have aborted the job
+                traceback.print_exc()
+                status = 1
+        statuses, texts = zip(*job.channel.allgather((status, errors.getvalue())))
+        if any(statuses):
+            break
+    return Ending(list(statuses), "".join(dict.fromkeys(texts)), layout)

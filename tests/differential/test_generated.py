@@ -1,0 +1,40 @@
+"""Generated models either train as in one plain PyTorch process, or are refused with advice that works.
+
+make test-differential N=2000 SEED=5000    # seeds 5000 to 6999
+make test-differential N=1 SEED=5123 WITHOUT=resume,tied_weight    # one case, less some of its parts
+"""
+
+import os
+
+import pytest
+
+from tests.differential.cases import draw_case
+from tests.differential.judging import judge, reduce
+from tests.differential.traits.registry import TRAITS
+from tests.launching import FailedOnEveryRank
+
+
+def cases():
+    """By default, one that leads with each trait."""
+    first = int(os.environ.get("DIFFERENTIAL_SEED") or 0)
+    count = int(os.environ.get("DIFFERENTIAL_N") or len(TRAITS))
+    without = os.environ.get("DIFFERENTIAL_WITHOUT", "").split(",")
+    for seed in range(first, first + count):
+        case = draw_case(seed).without(*without)
+        yield pytest.param(case, id=f"seed{seed}", marks=pytest.mark.ranks(case.ranks))
+
+
+@pytest.mark.timeout(240)
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("case", list(cases()))
+def test_right_or_refused(case, job, folder, record_property):
+    if job.rank == 0:  # first, so that a crash or a hang shows it too
+        print(f"seed {case.seed}: {case}\nto repeat: {case.repeat_command()}", flush=True)
+    verdict = judge(job, case, folder)
+    record_property("strategies", [layout.strategy for _, layout in case.legs()])
+    record_property("refusals", verdict.refusals)
+    if verdict.fault:
+        if job.rank == 0:
+            print(f"{verdict.fault}\nLooking for the least of the case that fails so.", flush=True)
+        least, fault = reduce(job, case, verdict.fault, folder)
+        raise FailedOnEveryRank(f"seed {case.seed}: {fault}\nreduced to: {least}\nto repeat: {least.repeat_command()}")
