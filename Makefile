@@ -15,7 +15,7 @@ export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM := 1
 export OMPI_MCA_rmaps_base_oversubscribe := 1
 export PRTE_MCA_rmaps_default_mapping_policy := :oversubscribe
 
-.PHONY: setup run test lint test-recovery test-kills test-digests test-mpi test-slurm test-xla test-integrations test-hardware bench clean
+.PHONY: setup run test lint test-differential test-recovery test-kills test-digests test-mpi test-slurm test-xla test-integrations test-hardware bench clean
 
 setup: $(VENV)/.ready
 
@@ -40,6 +40,9 @@ lint: $(VENV)/.ready-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+test-differential: setup
+	DIFFERENTIAL_N=$(N) DIFFERENTIAL_SEED=$(SEED) DIFFERENTIAL_WITHOUT=$(WITHOUT) $(PYTEST) tests/differential $(ARGS)
 
 test-recovery: setup
 	$(PYTEST) tests/recovery $(ARGS)
