@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,6 +24,12 @@ def refuse_sharing(devices: list[str]) -> None:
             ).on_every_rank()
 
 
+def _operators() -> list[Any]:
+    """The settings of the operators that can run fp32 as TF32."""
+    cudnn: Any = torch.backends.cudnn
+    return [torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn]
+
+
 class CudaBackend(Backend):
     def open(self, transport: str, deterministic: bool) -> None:
         if deterministic:
@@ -31,6 +38,10 @@ class CudaBackend(Backend):
             torch.backends.cudnn.deterministic = True
             torch.backends.cudnn.allow_tf32 = False
             torch.backends.cuda.matmul.allow_tf32 = False
+            # The flags above leave a TF32 that was asked of all backends in force, and these alone would make
+            # torch raise wherever those flags are read.
+            for operator in _operators():
+                operator.fp32_precision = "ieee"
         self.device = self.job.channel.together(self._pick_device)
         torch.cuda.set_device(self.device)
         identity = f"{torch.cuda.get_device_properties(self.device).uuid} on {self.job.host}"
@@ -47,7 +58,8 @@ class CudaBackend(Backend):
         return torch.device("cuda", self.job.topology.local_rank % torch.cuda.device_count())
 
     def epsilon(self, precision: str) -> float:
-        tf32 = torch.backends.cudnn.allow_tf32 or torch.backends.cuda.matmul.allow_tf32
+        # Reading allow_tf32 raises once a workload has set fp32_precision, which reflects either way of asking.
+        tf32 = any(operator.fp32_precision == "tf32" for operator in _operators())
         return max(super().epsilon(precision), 2.0**-10 if tf32 else 0.0)
 
     @contextmanager

@@ -56,12 +56,34 @@ def test_a_torch_without_cuda_is_refused(open_rank):
         open_rank(0, [])
 
 
-def test_deterministic_turns_tf32_off_and_tightens_the_reference(open_rank, monkeypatch):
+@pytest.fixture
+def precision_settings():
+    """Puts back torch's defaults."""
+    yield
+    backends = torch.backends
+    backends.cuda.matmul.allow_tf32, backends.cudnn.allow_tf32, backends.cudnn.deterministic = False, True, False
+    backends.fp32_precision = backends.cuda.matmul.fp32_precision = "none"
+
+
+@pytest.mark.parametrize(
+    "settings, name, value",
+    [
+        (torch.backends.cudnn, "allow_tf32", True),
+        (torch.backends.cuda.matmul, "allow_tf32", True),
+        (torch.backends.cuda.matmul, "fp32_precision", "tf32"),
+        (torch.backends, "fp32_precision", "tf32"),
+    ],
+    ids=["old cudnn", "old matmul", "new matmul", "new everywhere"],
+)
+def test_tf32_loosens_the_reference_and_deterministic_turns_it_off(
+    open_rank, precision_settings, monkeypatch, settings, name, value
+):
     monkeypatch.setattr(os, "environ", {})
-    cudnn = SimpleNamespace(benchmark=True, deterministic=False, allow_tf32=True)
-    matmul = SimpleNamespace(allow_tf32=True)
-    monkeypatch.setattr(torch, "backends", SimpleNamespace(cudnn=cudnn, cuda=SimpleNamespace(matmul=matmul)))
+    torch.backends.cudnn.allow_tf32 = False
+    assert open_rank(0, [0]).epsilon("fp32") == 2**-23
+    setattr(settings, name, value)
     assert open_rank(0, [0]).epsilon("fp32") == 2**-10
     assert open_rank(0, [0], deterministic=True).epsilon("fp32") == 2**-23
-    assert vars(cudnn) == {"benchmark": False, "deterministic": True, "allow_tf32": False} and not matmul.allow_tf32
+    assert not torch.backends.cuda.matmul.allow_tf32 and not torch.backends.cudnn.allow_tf32
+    assert torch.backends.cudnn.deterministic and not torch.backends.cudnn.benchmark
     assert os.environ == {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
