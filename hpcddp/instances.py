@@ -13,6 +13,14 @@ EFA_ENVIRONMENT = {
     # Below Linux 5.15, Neuron turns multi-node off without it.
     "FI_EFA_FORK_SAFE": "1",
 }
+# hpcddp's own messages are small, so MPI keeps to shared memory and TCP and leaves the EFAs to the Neuron runtime.
+MPI_ENVIRONMENT = {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "^openib,ofi,uct"}
+XLA_ENVIRONMENT = {
+    # Neuron's default is 1, under which `split` with a list of sizes returns the wrong elements.
+    "XLA_DISABLE_FUNCTIONALIZATION": "0",
+    # Above this many inputs (3,200 by default) torch_xla wraps them in a tuple, which Neuron cannot take.
+    "XLA_PARAMETER_WRAPPING_THREADSHOLD": "50000",
+}
 
 
 @dataclass(frozen=True)
@@ -40,6 +48,7 @@ def runtime_environment(backend: str) -> dict[str, str]:
     variables = {"NEURON_RT_EXEC_TIMEOUT": "600"}
     if backend == "xla":
         variables["MALLOC_ARENA_MAX"] = "64"  # bounds the growth of host memory
+        variables |= XLA_ENVIRONMENT
     return variables
 
 

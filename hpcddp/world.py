@@ -2,20 +2,19 @@
 
 import gc
 import os
-import socket
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from hpcddp.backends import environment
+from hpcddp.backends import environment, fabric
 from hpcddp.backends.choice import BackendChoice, choose
 from hpcddp.backends.hardware import find_hardware
 from hpcddp.config.options import DEFAULT_STARTUP_TIMEOUT, Options
 from hpcddp.errors import HpcddpError, UsageError, counted
 from hpcddp.instances import check_cacheset
-from hpcddp.launch import network
+from hpcddp.launch import network, stop_file
 from hpcddp.launch.job import Job, start_job
 from hpcddp.launch.launchers import Launcher, detect
 from hpcddp.launch.logs import log
@@ -69,13 +68,16 @@ def init(
 
 def join_job(options: Options, launcher: Launcher | None = None) -> Job:
     """`launcher` overrules the variables, which a Ray worker inherits from whatever started Ray."""
-    environment.export_fabric(find_hardware())
+    fabric.export_fabric(find_hardware(), options.interface)
     dist = sys.modules.get("torch.distributed")
     store = None
     if dist is not None and dist.is_initialized():
         store = dist.distributed_c10d._get_default_store()  # torch offers no public way to it
         launcher = launcher or _launcher_of(dist, store)
-    return start_job(options.interface, options.startup_timeout, store, launcher)
+    job = start_job(options.interface, options.startup_timeout, store, launcher)
+    if job.rank == 0:
+        stop_file.watch()
+    return job
 
 
 def _launcher_of(dist: Any, store: Any) -> Launcher:
@@ -104,6 +106,8 @@ def choose_backend(job: Job, options: Options) -> BackendChoice:
     job.channel.together(lambda: _check_transport(job, choice, options.transport))
     if choice.name == "cpu":
         environment.export_cpu()
+    if choice.name == "xla":
+        environment.export_xla()
     if choice.name == "cuda" and options.interface:
         os.environ["NCCL_SOCKET_IFNAME"] = f"={options.interface}"  # without the sign, NCCL takes it for a prefix
     if choice.on_neuron and not job.devices_opened:
@@ -141,25 +145,11 @@ def _prepare_neuron(job: Job, choice: BackendChoice, options: Options) -> None:
     job.channel.together(check)
     if options.cacheset and (setting := environment.overridden_cache(choice)):
         log.warning(f"{setting} is set, and takes the place of --cacheset {options.cacheset}.")
-    job.channel.together(
-        lambda: environment.export_neuron(choice, job.host, options.interface, options.cacheset, options.precompile)
-    )
+    job.channel.together(lambda: environment.export_neuron(choice, job.host, options.cacheset, options.precompile))
+    root = None  # the native stack picks its own
     if choice.name == "xla":
-        # torch_xla's default is a fixed port, on which a leftover job hangs start-up. The native stack picks its own.
-        root = job.channel.on_root(lambda: f"{job.meeting.address}:{_port_below_ephemeral(job.meeting.address)}")
-        os.environ.setdefault("NEURON_RT_ROOT_COMM_ID", root)
-
-
-def _port_below_ephemeral(address: str) -> int:
-    """A free port that the kernel will not hand to an outgoing connection before the Neuron runtime binds it."""
-    for attempt in range(200):
-        port = 20000 + (os.getpid() * 31 + attempt * 613) % 12000
-        try:
-            network.listen(address, port).close()
-        except OSError:
-            continue
-        return port
-    raise UsageError(f"no port is free on {socket.gethostname()} for the Neuron runtime; set NEURON_RT_ROOT_COMM_ID.")
+        root = job.channel.on_root(lambda: fabric.free_root(job.meeting.address))
+    fabric.export_bootstrap(job.address, options.interface, root)
 
 
 @contextmanager

@@ -12,14 +12,16 @@
 set -e
 trap '' USR1 # until there is a job to pass it to
 
-# A variable that is already set wins. MPI keeps to TCP and leaves EFA to Neuron.
+# A variable that is already set wins. MPI keeps to shared memory and TCP, and leaves EFA to Neuron.
 export FI_PROVIDER="${FI_PROVIDER-efa}"
 export FI_EFA_USE_DEVICE_RDMA="${FI_EFA_USE_DEVICE_RDMA-1}"
 export FI_EFA_FORK_SAFE="${FI_EFA_FORK_SAFE-1}"
 export NEURON_RT_EXEC_TIMEOUT="${NEURON_RT_EXEC_TIMEOUT-600}"
 export MALLOC_ARENA_MAX="${MALLOC_ARENA_MAX-64}"
+export XLA_DISABLE_FUNCTIONALIZATION="${XLA_DISABLE_FUNCTIONALIZATION-0}"
+export XLA_PARAMETER_WRAPPING_THREADSHOLD="${XLA_PARAMETER_WRAPPING_THREADSHOLD-50000}"
 export OMPI_MCA_pml="${OMPI_MCA_pml-ob1}"
-export OMPI_MCA_btl="${OMPI_MCA_btl-tcp,self}"
+export OMPI_MCA_btl="${OMPI_MCA_btl-^openib,ofi,uct}"
 PATH=$PATH:/opt/aws/neuron/bin
 if ! command -v mpirun >/dev/null && command -v module >/dev/null; then module load openmpi; fi
 

@@ -8,7 +8,7 @@ from hpcddp.errors import UsageError, counted
 
 _INDEX = "--extra-index-url https://pip.repos.neuron.amazonaws.com"
 INSTALL = {
-    "xla": f'pip install "torch-neuronx==2.9.0.2.13.*" "neuronx-cc==2.24.*" {_INDEX}',
+    "xla": f'pip install "torch-neuronx==2.9.0.2.13.*" "neuronx-cc==2.24.*" "libneuronxla==2.2.16408.*" {_INDEX}',
     "neuron": "pip install torch==2.14.0 --index-url https://download.pytorch.org/whl/cpu && "
     f'pip install "torch-neuronx==2.14.*" "neuronx-cc==2.*" "nki>=0.6" {_INDEX}',
 }

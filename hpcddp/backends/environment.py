@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from hpcddp.backends.choice import BackendChoice
-from hpcddp.backends.hardware import Hardware
 from hpcddp.errors import UsageError, counted
-from hpcddp.instances import EFA_ENVIRONMENT, check_layout, runtime_environment
+from hpcddp.instances import XLA_ENVIRONMENT, check_layout, runtime_environment
+from hpcddp.launch.logs import log
 from hpcddp.launch.topology import Topology
 
 _EXTRACTION = ("NEURON_PARALLEL_COMPILE", "NEURON_EXTRACT_GRAPHS_ONLY", "NEURON_FALL_BACK_TO_NULL_NEFF")
@@ -34,19 +34,23 @@ def _default(variables: dict[str, str]) -> None:
         os.environ.setdefault(name, value)
 
 
-def export_fabric(hardware: Hardware) -> None:
-    """Call before MPI starts, since MPI may be the first to load libfabric."""
-    if hardware.efas:
-        _default(EFA_ENVIRONMENT if hardware.neuron_chips else {"FI_EFA_FORK_SAFE": "1"})
-        if hardware.neuron_chips:  # hpcddp's own messages are small; the EFAs are left to the Neuron runtime
-            _default({"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "^openib,ofi,uct"})
-
-
 def export_cpu() -> None:
     """Have torch ask for huge pages. It reads this at its first allocation; page faults otherwise slow a large
     step a good deal."""
     if Path("/sys/kernel/mm/transparent_hugepage").exists():
         _default({"THP_MEM_ALLOC_ENABLE": "1"})
+
+
+def export_xla() -> None:
+    """torch_xla's own settings, on any of its devices."""
+    _default(XLA_ENVIRONMENT)
+    setting = os.environ["XLA_DISABLE_FUNCTIONALIZATION"]
+    if re.match(r"true$|\s*[+-]?0*[1-9]", setting):  # as torch_xla reads it
+        log.warning(
+            f"XLA_DISABLE_FUNCTIONALIZATION={setting} makes torch_xla's split() return the wrong elements, with no "
+            "error, when given a list of sizes for any dimension but the first, as fused attention projections do. "
+            "Unset it, or use tensor_split() and verify with --reference 1."
+        )
 
 
 def extracting_graphs() -> bool:
@@ -141,13 +145,10 @@ def _prepare_process(choice: BackendChoice) -> None:
         os.environ["PATH"] = os.environ.get("PATH", os.defpath) + os.pathsep + _TOOLS  # NUMA pinning runs neuron-ls
 
 
-def export_neuron(
-    choice: BackendChoice, host: str, interface: str | None, cacheset: str | None, precompile: bool
-) -> None:
+def export_neuron(choice: BackendChoice, host: str, cacheset: str | None, precompile: bool) -> None:
+    """Set up the runtime, the compiler and its cache. Call before torch_xla is imported or the runtime starts."""
     instance = choice.hardware.instance
     _default(runtime_environment(choice.name))
-    if interface:
-        os.environ["CCOM_SOCKET_IFNAME"] = interface
     # File locks are unreliable on shared file systems, so each host has a cache of its own.
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     cache = home / "hpcddp" / "neuron" / (cacheset or "default") / host
@@ -159,6 +160,9 @@ def export_neuron(
             _default({"NEURON_COMPILE_CACHE_URL": str(cache)})
         # Compilers before SDK 2.27 cast fp32 to bf16 unasked, and a failed compilation is cached like any other.
         wanted = ["--auto-cast=none", "--retry_failed_compilation"]
+        if not choice.hardware.product.startswith(("trn2", "trn3")):
+            # Earlier chips transpose by multiplying, which turns the -inf of an attention mask into NaN.
+            wanted.append("--enable-saturate-infinity")
         if precompile:
             os.environ.update(dict.fromkeys(_EXTRACTION, "1"))
     else:

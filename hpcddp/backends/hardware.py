@@ -48,6 +48,20 @@ def find_hardware() -> Hardware:
     return Hardware(product, devices("neuron"), 0 if hidden else devices("nvidia"), efas)
 
 
+def primary_interface() -> str | None:
+    """The interface of the preferred default route. On EC2 that is the first network card, which every node has."""
+    try:
+        table = (ROOT / "proc/net/route").read_text()
+    except OSError:
+        return None
+    defaults = []
+    for line in table.splitlines()[1:]:
+        interface, _, _, _, _, _, metric, mask, *_ = line.split()
+        if int(mask, 16) == 0:
+            defaults.append((int(metric), interface))
+    return min(defaults)[1] if defaults else None
+
+
 def package_version(name: str) -> str | None:
     try:
         return metadata.version(name)

@@ -11,22 +11,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import ray.train
 from ray.train.torch import TorchConfig, TorchTrainer
 from ray.train.torch.xla import TorchXLAConfig
 
-from hpcddp.backends import environment
+from hpcddp.backends import environment, fabric
 from hpcddp.backends.choice import choose
 from hpcddp.backends.hardware import find_hardware
 from hpcddp.config.flags import converter, field_types
 from hpcddp.config.options import MAX_RANKS, Options, flag
-from hpcddp.errors import ParityError, UsageError
+from hpcddp.errors import Finding, ParityError, UsageError
 from hpcddp.instances import check_layout, find_instance
 from hpcddp.launch import exits, network
 from hpcddp.launch.job import Job
 from hpcddp.launch.launchers import Launcher
+from hpcddp.launch.logs import log, start_logging
 from hpcddp.runs import folder as runs
 from hpcddp.training.startup import train
 from hpcddp.workloads import loading
@@ -45,14 +46,18 @@ def torch_trainer(
     num_workers: int,
     instance_type: str | None = None,
     run_config: ray.train.RunConfig | None = None,
+    on_parity_failure: Literal["warn", "raise"] = "warn",
     **options: Any,
 ) -> TorchTrainer:
     """A `TorchTrainer` that trains `workload` with one rank on each of `num_workers` Ray workers.
 
     `workload` is what `--workload` takes, or an instance. `options` are train's, with underscores, and the fields of
     a workload that is given by name. `instance_type` names Trainium nodes; without it the workers use CPUs, or one
-    GPU each with `backend="cuda"`. A failed check does not raise: `fit().metrics["status"]` is "parity_failed".
+    GPU each with `backend="cuda"`. After a failed check `fit()` warns and returns a result whose status is
+    "parity_failed", or with `on_parity_failure="raise"` raises `ParityError`.
     """
+    if on_parity_failure not in ("warn", "raise"):
+        raise UsageError(f"on_parity_failure={on_parity_failure!r} is unknown; use 'warn' or 'raise'.")
     if type(num_workers) is not int or not 1 <= num_workers <= MAX_RANKS:
         raise UsageError(f"num_workers={num_workers!r} is not a number of ranks; give 1 to {MAX_RANKS:,}.")
     settings, fields = _split_options(workload, options)
@@ -69,12 +74,35 @@ def torch_trainer(
         use_gpu=settings.backend == "cuda",
         resources_per_worker={"neuron_cores": 1} if instance_type else None,
     )
-    return TorchTrainer(
+    trainer = _Trainer(
         partial(_work, options=settings, workload=workload, fields=fields),
         torch_config=config,
         scaling_config=scaling,
         run_config=run_config,
     )
+    trainer.on_parity_failure = on_parity_failure
+    return trainer
+
+
+class _Trainer(TorchTrainer):
+    """Workers end normally after a failed check, because Ray retries workers that raise and keeps no result."""
+
+    on_parity_failure = "warn"
+
+    def fit(self) -> ray.train.Result:
+        """Train, and see that a failed check does not go unnoticed."""
+        result = super().fit()
+        metrics = result.metrics or {}
+        if metrics.get("status") == "parity_failed":
+            error = ParityError([Finding(**finding) for finding in metrics["findings"]])
+            if self.on_parity_failure == "raise":
+                raise error
+            start_logging(0)
+            log.warning(
+                f"{error}\nDO NOT USE THIS RUN: fit() returns, but {metrics['out']} has no verified weights. "
+                "Give on_parity_failure='raise' to make this an exception."
+            )
+        return result
 
 
 def _split_options(workload: Any, given: dict[str, Any]) -> tuple[Options, dict[str, Any]]:
@@ -85,6 +113,8 @@ def _split_options(workload: Any, given: dict[str, Any]) -> tuple[Options, dict[
     cls = loading.load_class(workload) if named else type(workload)
     loading.check_workload(cls)
     types, values, fields = field_types(Options), {}, {}
+    if named:
+        types = {name: hint for name, hint in types.items() if name in loading.core_option_names(cls)}
     known = [*types, *(field_types(cls) if named else ())]
     for name, value in given.items():
         if name not in known:
@@ -135,17 +165,23 @@ def _own_cores() -> tuple[str, str]:
     return ray.get_runtime_context().get_node_id(), os.environ.get("NEURON_RT_VISIBLE_CORES", "")
 
 
-def _export(options: Options, cores: Sequence[tuple[str, str]]) -> None:
+def _free_root(interface: str | None) -> str:
+    return fabric.free_root(network.addresses_of(interface)[0] if interface else ray.util.get_node_ip_address())
+
+
+def _export(options: Options, cores: Sequence[tuple[str, str]], root: str | None) -> None:
     """What `train` exports for itself under other launchers, before the process group and the runtime start."""
-    hardware = find_hardware()
-    environment.export_fabric(hardware)
+    hardware, address = find_hardware(), ray.util.get_node_ip_address()
+    fabric.export_fabric(hardware)
     if options.interface:
         network.addresses_of(options.interface)
         os.environ["GLOO_SOCKET_IFNAME"] = options.interface
-    elif name := network.interfaces().get(ray.util.get_node_ip_address()):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", name)  # the host's name may resolve to loopback
-    if (choice := choose(options.backend, hardware)).on_neuron:
-        environment.export_neuron(choice, socket.gethostname(), options.interface, options.cacheset, False)
+    elif address in network.interfaces():  # the host's name may resolve to loopback
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", network.interfaces()[address])
+    choice = choose(options.backend, hardware)
+    if choice.on_neuron:
+        environment.export_neuron(choice, socket.gethostname(), options.cacheset, False)
+        fabric.export_bootstrap(address, options.interface, root)
         # Ray shows a worker only its own core, and torch_xla wants the node's list, to index by local rank.
         node = _own_cores()[0]
         listed = {int(core) for where, own in cores if where == node for core in own.split(",") if core}
@@ -155,7 +191,9 @@ def _export(options: Options, cores: Sequence[tuple[str, str]]) -> None:
 
 class _Exporting:
     def on_start(self, workers: Any, config: Any) -> None:
-        workers.execute(_export, config.options, workers.execute(_own_cores))
+        options = config.options
+        root = workers.execute_single(0, _free_root, options.interface) if options.backend == "xla" else None
+        workers.execute(_export, options, workers.execute(_own_cores), root)
         super().on_start(workers, config)  # type: ignore[misc]
 
 

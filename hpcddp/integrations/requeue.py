@@ -18,6 +18,8 @@ from typing import Any
 
 from hpcddp.errors import EXIT_CRASH, EXIT_PARITY, EXIT_STALL, EXIT_STOPPED, EXIT_USAGE, HpcddpError, UsageError
 from hpcddp.integrations.slurm import JOB_COMMANDS, last_value
+from hpcddp.launch.signals import SIGNALS
+from hpcddp.launch.stop_file import VARIABLE as STOP_FILE_VARIABLE
 
 FORMAT = 1
 MAX_FRUITLESS_ATTEMPTS = 3
@@ -75,13 +77,17 @@ def decide(status: int, suspects: Sequence[str], fruitless_attempts: int) -> tup
     return True, reason
 
 
-def launch(words: Sequence[str], status_file: Path, forward: dict[int, int | None]) -> int:
-    """Run the launcher and return hpcddp's exit status. `forward` maps our signals to those that it is sent."""
+def launch(words: Sequence[str], status_file: Path, stop_file: Path | None = None) -> int:
+    """Run the launcher and return hpcddp's exit status.
+
+    SIGUSR1 and SIGTERM create `stop_file`, which rank 0 watches. Without one, only SIGTERM is passed on.
+    """
     received: list[int] = []
-    for number in forward:
+    for number in SIGNALS:
         signal.signal(number, lambda number, _: received.append(number))
+    variables = {"HPCDDP_STATUS_FILE": str(status_file), STOP_FILE_VARIABLE: str(stop_file or "")}
     try:
-        process = subprocess.Popen(words, env=os.environ | {"HPCDDP_STATUS_FILE": str(status_file)})
+        process = subprocess.Popen(words, env=os.environ | variables)
     except OSError as error:
         raise UsageError(
             f"cannot start {words[0]} ({error.strerror}); put it on PATH, as with --setup 'module load openmpi'."
@@ -90,8 +96,11 @@ def launch(words: Sequence[str], status_file: Path, forward: dict[int, int | Non
     while process.poll() is None:
         time.sleep(0.1)
         while received:
-            if passed_on := forward[received.pop()]:
-                process.send_signal(passed_on)
+            number = received.pop()
+            if stop_file is not None:
+                _request_stop(stop_file, process)
+            elif number == signal.SIGTERM:
+                process.terminate()
         if failed_at is None:
             failed_at = time.monotonic() if _read_json(status_file).get("exit_status") else None
         elif time.monotonic() - failed_at > LAUNCHER_GRACE_SECONDS:
@@ -99,7 +108,7 @@ def launch(words: Sequence[str], status_file: Path, forward: dict[int, int | Non
             process.kill()
             process.wait()
     # A requeue sends SIGTERM to this process and its scontrol calls while there is still a host to exclude.
-    for number in forward:
+    for number in SIGNALS:
         signal.signal(number, signal.SIG_IGN)
 
     status = _read_json(status_file).get("exit_status")
@@ -112,6 +121,14 @@ def launch(words: Sequence[str], status_file: Path, forward: dict[int, int | Non
         _say(f"rank 0 finished, but {words[0]} ended with status {process.returncode}")
         return EXIT_CRASH
     return int(status)
+
+
+def _request_stop(stop_file: Path, launcher: subprocess.Popen[bytes]) -> None:
+    try:
+        stop_file.touch()
+    except OSError as error:
+        _say(f"warning: cannot write {stop_file} ({error.strerror}); sending SIGUSR1, which ends a running compiler")
+        launcher.send_signal(signal.SIGUSR1)
 
 
 def find_exclusion(job: str, host: str) -> tuple[str | None, str]:
@@ -152,7 +169,7 @@ def requeue(job: str, suspects: Sequence[str]) -> None:
         _slurm("scontrol", "update", f"JobId={job}", f"ExcNodeList={exclusion}")
 
 
-def train(job: str, words: Sequence[str], status_file: Path, state_file: Path) -> int:
+def train(job: str, words: Sequence[str], status_file: Path, stop_file: Path, state_file: Path) -> int:
     # Job ids come round again, so a first attempt does not trust a file that it finds.
     state = State.load(state_file) if int(os.environ.get("SLURM_RESTART_COUNT", "0")) else State()
     # The status file names the folder too, but a killed rank 0 writes none.
@@ -160,8 +177,7 @@ def train(job: str, words: Sequence[str], status_file: Path, state_file: Path) -
     state.look_for_progress(out)
     state.save(state_file)
 
-    # mpirun answers SIGTERM by killing the ranks, and passes SIGUSR1 on.
-    status = launch(words, status_file, {signal.SIGUSR1: signal.SIGUSR1, signal.SIGTERM: signal.SIGUSR1})
+    status = launch(words, status_file, stop_file)
     verdict = _read_json(status_file)
     if verdict.get("exit_status") == 0:
         # Every rank took part in the last check, so a fault while one exits is no reason to train again.
@@ -211,18 +227,21 @@ def _attempt(command: str, words: Sequence[str]) -> int:
     if not os.access(status_file.parent, os.W_OK):
         raise UsageError(f"cannot write to {status_file.parent}, where the job keeps its state; submit from elsewhere.")
     _say(f"job {job}, attempt {int(os.environ.get('SLURM_RESTART_COUNT', '0')) + 1}: {shlex.join(words)}")
+    stop_file = Path.cwd() / f"slurm-{job}.stop"
     status_file.unlink(missing_ok=True)
+    stop_file.unlink(missing_ok=True)
     try:
         if command == "train":
-            return train(job, words, status_file, Path.cwd() / f"slurm-{job}.requeue.json")
+            return train(job, words, status_file, stop_file, Path.cwd() / f"slurm-{job}.requeue.json")
         try:
             # Otherwise Slurm starts it over after a preemption or a node failure.
             _slurm("scontrol", "update", f"JobId={job}", "Requeue=0")
         except HpcddpError as error:
             _say(f"warning: {error}. Slurm may start this job over if it loses a node.")
-        return launch(words, status_file, {signal.SIGUSR1: None, signal.SIGTERM: signal.SIGTERM})
+        return launch(words, status_file)
     finally:
         status_file.unlink(missing_ok=True)
+        stop_file.unlink(missing_ok=True)
 
 
 def _read_json(path: Path) -> dict[str, Any]:

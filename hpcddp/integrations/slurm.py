@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hpcddp.errors import UsageError, counted
-from hpcddp.instances import check_layout, find_instance
+from hpcddp.instances import MPI_ENVIRONMENT, check_layout, find_instance
 
 JOB_COMMANDS = ("train", "run", "doctor")
 DEFAULT_INSTANCE = "trn1.32xlarge"
@@ -149,11 +149,12 @@ def _choose_node(
     if backend != "cpu":
         check_layout(instance, backend if backend in ("xla", "neuron") else instance.backend, [tasks] * nodes)
     variables = instance.environment(instance.backend)
+    comment = "# A variable that is already set wins."
     if instance.efas:
-        variables |= {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "tcp,self"}
+        variables |= MPI_ENVIRONMENT
+        comment += " MPI keeps to shared memory and TCP, and leaves EFA to Neuron."
     prologue = [
-        "# A variable that is already set wins."
-        + (" MPI keeps to TCP and leaves EFA to Neuron." * bool(instance.efas)),
+        comment,
         *(f'export {name}="${{{name}-{value}}}"' for name, value in variables.items()),
         "PATH=$PATH:/opt/aws/neuron/bin",
         "if ! command -v mpirun >/dev/null && command -v module >/dev/null; then module load openmpi; fi",

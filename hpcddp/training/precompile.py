@@ -1,13 +1,14 @@
 """The pass that extracts XLA graphs for the Neuron compiler. Its values are garbage: nothing is checked or written."""
 
 import itertools
+import re
 import shutil
 import subprocess
 
 from hpcddp.backends.environment import compiler_environment
 from hpcddp.backends.known_answer import wrong_values
 from hpcddp.checks.reduction.checksum import ReductionAudit
-from hpcddp.errors import HpcddpError, UsageError
+from hpcddp.errors import HpcddpError, UsageError, counted
 from hpcddp.launch.job import Job
 from hpcddp.launch.logs import log
 from hpcddp.training.run_plan import RunPlan
@@ -43,13 +44,28 @@ def extract_graphs(world: World, run_plan: RunPlan) -> None:
 
 
 def compile_graphs(job: Job) -> None:
-    def run() -> None:
-        if job.topology.local_rank:
-            return
-        if status := subprocess.run([COMPILER, "--command", "compile"], env=compiler_environment()).returncode:
-            raise HpcddpError(f"{COMPILER} --command compile ended with status {status}; its messages are above.")
-
+    """Compile the extracted graphs, once on each node. Every rank must call it."""
     log.info("compiling them, once on each node")
     job.channel.barrier()
-    job.channel.together(run)
+    job.channel.together(lambda: _run_compiler() if job.topology.local_rank == 0 else None)
     log.info("compiled; run the same command on the same hosts without --precompile")
+
+
+def _run_compiler() -> None:
+    # Its documented form names the training command, which this phase has no use for.
+    command = [COMPILER, "--command", "compile", "true"]
+    failed = 0
+    with subprocess.Popen(
+        command, env=compiler_environment(), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"
+    ) as process:
+        for line in process.stdout or ():
+            print(line, end="", flush=True)
+            total = re.search(r"Total failed compilations: (\d+)", line)
+            if total:
+                failed += int(total[1])
+    if process.returncode:
+        raise HpcddpError(
+            f"{COMPILER} --command compile ended with status {process.returncode}; its messages are above."
+        )
+    if failed:  # some of its releases exit with 0 all the same
+        raise HpcddpError(f"{COMPILER} could not compile {counted(failed, 'graph')}; its messages are above.")

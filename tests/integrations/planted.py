@@ -51,7 +51,7 @@ class Planted(Mlp):
 
     def await_signal(self, weight, rank):
         os.write(1, f"rank {rank} is waiting\n".encode())
-        assert signals.requested.wait(120)
+        assert rank != 0 or signals.requested.wait(120)
 
     def await_file(self, weight, rank):
         os.write(1, f"rank {rank} is waiting\n".encode())

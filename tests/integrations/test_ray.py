@@ -2,13 +2,16 @@
 
 import json
 import os
+import socket
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
+from ray.train.torch import TorchTrainer
 from ray.train.torch.xla import TorchXLAConfig
 
-from hpcddp import UsageError, load_weights
+from hpcddp import ParityError, UsageError, load_weights
 from hpcddp.backends.choice import BackendChoice
 from hpcddp.integrations import ray as integration
 from hpcddp.integrations.ray import torch_trainer
@@ -36,7 +39,19 @@ def test_a_failing_verdict_reaches_it_too(under_ray):
     assert (metrics["status"], metrics["exit_status"]) == ("parity_failed", 3)
     assert [(each["code"], each["step"]) for each in metrics["findings"]] == [("bit_flip", 5)]
     assert not Path(results["faulty"]["checkpoint"], "model.h5").exists()
-    assert output.count("parity FAILED") == 1
+    assert output.count("hpcddp: parity FAILED") == 1, "from the workers"
+    assert output.count("hpcddp: warning: parity FAILED") == output.count("DO NOT USE THIS RUN") == 1, "from fit()"
+
+
+def test_fit_can_raise_that_verdict(under_ray, monkeypatch):
+    results = under_ray[1]
+    trainer = torch_trainer(num_workers=2, on_parity_failure="raise")
+    monkeypatch.setattr(TorchTrainer, "fit", lambda _: SimpleNamespace(metrics=results["healthy"]["metrics"]))
+    assert trainer.fit().metrics["status"] == "ok"
+    monkeypatch.setattr(TorchTrainer, "fit", lambda _: SimpleNamespace(metrics=results["faulty"]["metrics"]))
+    with pytest.raises(ParityError) as caught:
+        trainer.fit()
+    assert [(finding.code, finding.step) for finding in caught.value.findings] == [("bit_flip", 5)]
 
 
 def test_a_usage_error_on_the_workers_is_raised(under_ray):
@@ -65,22 +80,36 @@ def test_process_groups(settings, group, gpu):
 
 
 def test_an_xla_worker_gets_the_neuron_environment_and_its_nodes_cores(monkeypatch):
-    options = torch_trainer(num_workers=2, instance_type="trn1.2xlarge", cacheset="bert").backend_config.options
+    config = torch_trainer(num_workers=2, instance_type="trn1.2xlarge", cacheset="bert").backend_config
     monkeypatch.setattr(os, "environ", {"HOME": "/home/user", "NEURON_RT_VISIBLE_CORES": "1"})
     monkeypatch.setattr(integration, "choose", lambda name, hardware: BackendChoice(name, "", hardware, on_neuron=True))
     monkeypatch.setattr("hpcddp.backends.environment._prepare_process", lambda choice: None)
     monkeypatch.setattr(integration, "_own_cores", lambda: ("here", "1"))
-    monkeypatch.setattr("ray.util.get_node_ip_address", lambda: "127.0.0.1")
-    integration._export(options, [("here", "1"), ("here", "0"), ("there", "7")])
+    monkeypatch.setattr("ray.util.get_node_ip_address", lambda: "192.0.2.8")
+    monkeypatch.setattr(integration.network, "interfaces", lambda: {"127.0.0.1": "lo", "192.0.2.8": "ens32"})
+    monkeypatch.setattr(integration.network, "listen", lambda address, port: socket.socket())
+    monkeypatch.setattr(TorchXLAConfig().backend_cls, "on_start", lambda *_: None)
+
+    def execute(function, *args):
+        if function is integration._own_cores:
+            return [("here", "1"), ("here", "0"), ("there", "7")]
+        return function(*args)
+
+    workers = SimpleNamespace(execute=execute, execute_single=lambda rank, function, *args: function(*args))
+    config.backend_cls().on_start(workers, config)
 
     assert (os.environ["NEURON_RT_VISIBLE_CORES"], os.environ["PJRT_DEVICE"]) == ("0,1", "NEURON")
-    assert "/bert/" in os.environ["NEURON_COMPILE_CACHE_URL"] and os.environ["GLOO_SOCKET_IFNAME"] == "lo"
+    assert "/bert/" in os.environ["NEURON_COMPILE_CACHE_URL"]
+    assert {os.environ[f"{library}_SOCKET_IFNAME"] for library in ("GLOO", "CCOM", "NCCL")} == {"ens32"}
+    assert os.environ["NEURON_RT_ROOT_COMM_ID"].startswith("192.0.2.8:")
+    assert os.environ["XLA_DISABLE_FUNCTIONALIZATION"] == "0"
 
 
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
         ({"num_workers": 0}, "give 1 to"),
+        ({"on_parity_failure": "ignore"}, "use 'warn' or 'raise'"),
         ({"step": 3}, "did you mean steps"),
         ({"steps": 2.5}, "not a whole number"),
         ({"strategy": "zero3"}, "not one of ddp"),

@@ -10,20 +10,19 @@ from hpcddp.integrations.slurm import batch_script
 
 TRN1 = Path(__file__).parents[2] / "slurm" / "trn1_2node.sh"
 
-# PLAN has a word for each attempt: `wait` (for a signal), `kill`, or STATUS[:SUSPECT].
+# PLAN has a word for each attempt: `wait` (for a stop request), `kill`, or STATUS[:SUSPECT].
 RANK = """
 import json, os, pathlib, signal, socket, sys, time
 
 signals = []
-for number in (signal.SIGUSR1, signal.SIGTERM):
-    signal.signal(number, lambda number, _: signals.append(number))
+signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))  # SIGUSR1 would kill it, like a compiler
 rank, attempt = int(os.environ["PMIX_RANK"]), int(os.environ.get("SLURM_RESTART_COUNT", 0))
 os.write(1, f"attempt {attempt} rank {rank} on {socket.gethostname()}: {json.dumps(sys.argv[1:])}\\n".encode())
 out = pathlib.Path(sys.argv[sys.argv.index("--out") + 1]).absolute()
 status, _, suspect = os.environ["PLAN"].split()[attempt].partition(":")
 if status == "kill":
     os.kill(os.getpid(), signal.SIGKILL)
-while status == "wait" and not signals:
+while status == "wait" and rank == 0 and not signals and not os.path.exists(os.environ["HPCDDP_STOP_FILE"]):
     time.sleep(0.05)
 if rank == 0:
     out.mkdir(parents=True, exist_ok=True)
@@ -82,7 +81,7 @@ def test_a_signalled_job_is_requeued_and_resumes(cluster, submit, tmp_path, laun
     assert arguments_of(job, 0) == [*defaults, *own]
     assert arguments_of(job, 1) == [*defaults, "--resume", *own]
     assert "rank 1 on node1" in job.log and "rank 2 on node2" in job.log
-    assert not list(tmp_path.glob("slurm-*.json"))
+    assert not list(tmp_path.glob("slurm-*.json")) and not list(tmp_path.glob("slurm-*.stop"))
 
 
 def test_a_faulty_host_is_excluded_while_there_is_a_spare_and_three_attempts_are_the_end(cluster, submit):

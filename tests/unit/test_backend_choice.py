@@ -8,10 +8,11 @@ from importlib import metadata
 import pytest
 from packaging.requirements import Requirement
 
-from hpcddp.backends import environment, hardware
+from hpcddp.backends import environment, fabric, hardware
 from hpcddp.backends.choice import INSTALL, check_supported, choose
 from hpcddp.errors import UsageError
 from hpcddp.instances import GIB, INSTANCES
+from hpcddp.launch import network
 from hpcddp.launch.topology import Seat, Topology
 from tests import launching
 from tests.standins.nodes import make_node
@@ -122,7 +123,7 @@ def test_auto_never_trains_on_the_cpu_of_a_trainium_node(node, env):
     choice = node("trn1.2xlarge")
     assert choice.on_neuron and not choose("xla", choice.hardware).on_neuron
     with pytest.raises(UsageError, match="PJRT_DEVICE=CPU would keep XLA off the Neuron cores"):
-        environment.export_neuron(choice, "host", None, None, False)
+        environment.export_neuron(choice, "host", None, False)
 
 
 @pytest.mark.parametrize(
@@ -194,20 +195,84 @@ def test_split_cores_double_the_ranks_and_halve_their_memory(node, env):
     assert choice.hardware.rank_memory == 12 * GIB
 
 
-def export(choice, interface=None, cacheset=None, precompile=False):
-    environment.export_fabric(choice.hardware)
-    environment.export_neuron(choice, "node7", interface, cacheset, precompile)
+def export(choice, cacheset=None, precompile=False):
+    fabric.export_fabric(choice.hardware)
+    environment.export_neuron(choice, "node7", cacheset, precompile)
 
 
 def test_environment_of_the_xla_stack(node, env, tmp_path):
-    export(node("trn1.32xlarge"), "eth0", "bert")
+    export(node("trn1.32xlarge"), "bert")
     assert env.items() >= INSTANCES["trn1.32xlarge"].environment("xla").items()
     assert env["NEURON_COMPILE_CACHE_URL"] == f"{tmp_path}/hpcddp/neuron/bert/node7"
-    assert (env["PJRT_DEVICE"], env["CCOM_SOCKET_IFNAME"], env["OMPI_MCA_pml"]) == ("NEURON", "eth0", "ob1")
-    assert env["NEURON_CC_FLAGS"] == "--auto-cast=none --retry_failed_compilation"
+    assert (env["PJRT_DEVICE"], env["OMPI_MCA_pml"]) == ("NEURON", "ob1")
+    assert (env["XLA_DISABLE_FUNCTIONALIZATION"], env["XLA_PARAMETER_WRAPPING_THREADSHOLD"]) == ("0", "50000")
+    assert env["NEURON_CC_FLAGS"] == "--auto-cast=none --retry_failed_compilation --enable-saturate-infinity"
     assert not (environment.extracting_graphs() or environment.compiler_narrows() or "NEURON_RT_VISIBLE_CORES" in env)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     assert soft == hard
+
+
+def test_trn2_needs_no_saturated_infinities(node, env):
+    export(node("trn2.48xlarge", "xla"))
+    assert env["NEURON_CC_FLAGS"] == "--auto-cast=none --retry_failed_compilation"
+
+
+@pytest.mark.parametrize("setting, warned", [(None, False), ("0", False), ("", False), ("1", True), ("true", True)])
+def test_turning_functionalization_off_is_allowed_with_a_warning(env, monkeypatch, setting, warned):
+    warnings = []
+    monkeypatch.setattr(environment.log, "warning", warnings.append)
+    if setting is not None:
+        env["XLA_DISABLE_FUNCTIONALIZATION"] = setting
+    environment.export_xla()
+    assert env["XLA_DISABLE_FUNCTIONALIZATION"] == ("0" if setting is None else setting)
+    assert ["tensor_split" in warning for warning in warnings] == [True] * warned
+
+
+ROUTES = """Iface\tDestination\tGateway\tFlags\tRefCnt\tUse\tMetric\tMask\tMTU\tWindow\tIRTT
+ens65\t00000000\t010200C0\t0003\t0\t0\t1001\t00000000\t0\t0\t0
+ens32\t00000000\t010200C0\t0003\t0\t0\t100\t00000000\t0\t0\t0
+docker0\t006433C6\t00000000\t0001\t0\t0\t0\t00FFFFFF\t0\t0\t0
+"""
+CARDS = {"127.0.0.1": "lo", "198.51.100.1": "docker0", "192.0.2.9": "ens65", "192.0.2.8": "ens32"}
+
+
+@pytest.mark.parametrize(
+    "product, interface, variables, included",
+    [
+        ("trn1.32xlarge", None, {}, "ens32"),
+        ("trn1.32xlarge", "ens65", {}, "ens65"),
+        ("trn1.32xlarge", None, {"OMPI_MCA_btl_tcp_if_include": "ens65"}, "ens65"),
+        ("trn1.32xlarge", None, {"OMPI_MCA_btl_tcp_if_exclude": "lo"}, None),
+        ("laptop", None, {}, None),
+        ("laptop", "ens65", {}, "ens65"),
+        ("laptop", "nowhere0", {}, None),
+        ("laptop", "lo", {}, None),
+    ],
+)
+def test_mpis_interface(node, env, monkeypatch, product, interface, variables, included):
+    choice = node(product)
+    (hardware.ROOT / "proc/net").mkdir(parents=True)
+    (hardware.ROOT / "proc/net/route").write_text(ROUTES)
+    monkeypatch.setattr(network, "interfaces", lambda: CARDS)
+    env.update(variables)
+    fabric.export_fabric(choice.hardware, interface)
+    assert env.get("OMPI_MCA_btl_tcp_if_include") == included
+
+
+@pytest.mark.parametrize(
+    "address, interface, variables, chosen",
+    [
+        ("192.0.2.8", None, {}, "ens32"),
+        ("192.0.2.8", None, {"CCOM_SOCKET_IFNAME": "mine"}, "mine"),
+        ("192.0.2.9", "ens65", {"CCOM_SOCKET_IFNAME": "mine"}, "ens65"),
+        ("127.0.0.1", None, {}, None),
+    ],
+)
+def test_neurons_interface(env, monkeypatch, address, interface, variables, chosen):
+    monkeypatch.setattr(network, "interfaces", lambda: CARDS)
+    env.update(variables)
+    fabric.export_bootstrap(address, interface, None)
+    assert (env.get("CCOM_SOCKET_IFNAME"), env.get("NCCL_SOCKET_IFNAME")) == (chosen, chosen)
 
 
 def test_environment_of_the_native_stack_without_efa(node, env, tmp_path):
@@ -227,7 +292,8 @@ def test_a_users_setting_wins(node, env):
     choice = node("trn1.32xlarge")
     export(choice, cacheset="bert")
     assert (env["FI_PROVIDER"], env["NEURON_RT_EXEC_TIMEOUT"]) == ("tcp", "5")
-    assert env["NEURON_CC_FLAGS"] == f"{flags} --retry_failed_compilation" and "NEURON_COMPILE_CACHE_URL" not in env
+    assert env["NEURON_CC_FLAGS"] == f"{flags} --retry_failed_compilation --enable-saturate-infinity"
+    assert "NEURON_COMPILE_CACHE_URL" not in env
     assert environment.overridden_cache(choice) == "--cache_dir in NEURON_CC_FLAGS" and environment.compiler_narrows()
 
 

@@ -5,11 +5,13 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 
 import pytest
 
 from hpcddp.errors import UsageError
 from hpcddp.integrations import requeue
+from hpcddp.launch import signals, stop_file
 
 SLURM = """#!/bin/bash
 echo "${0##*/} $*" >>calls
@@ -148,26 +150,44 @@ def test_only_its_own_task_of_an_array_is_requeued(attempt):
 
 @pytest.mark.parametrize(
     ("command", "sent", "arrives"),
-    [("train", "USR1", "USR1"), ("train", "TERM", "USR1"), ("run", "USR1", ""), ("doctor", "TERM", "TERM")],
+    [("train", "USR1", "file"), ("train", "TERM", "file"), ("run", "USR1", ""), ("doctor", "TERM", "TERM")],
 )
 def test_signals(attempt, tmp_path, command, sent, arrives):
     traps = "; ".join(f"trap 'printf {name} >>got' {name}" for name in ("USR1", "TERM"))
-    _, _, calls = attempt(f": >got; {traps}; kill -{sent} $PPID; sleep 0.7; {verdict(1)}", command=command)
+    look = "[[ -e $HPCDDP_STOP_FILE ]] && printf file >>got"
+    _, _, calls = attempt(f": >got; {traps}; kill -{sent} $PPID; sleep 0.7; {look}; {verdict(1)}", command=command)
     assert (tmp_path / "got").read_text() == arrives
+    assert not (tmp_path / "slurm-7.stop").exists()
     assert (RESTART in calls) == (command == "train")
 
 
+def test_an_earlier_attempts_stop_request_is_forgotten(attempt, tmp_path):
+    (tmp_path / "slurm-7.stop").touch()
+    assert attempt(f"[[ -e $HPCDDP_STOP_FILE ]] || {{ {verdict(0)}; }}", restarts=1)[0] == 0
+
+
+def test_the_stop_file_becomes_a_stop_request(tmp_path, monkeypatch):
+    monkeypatch.setattr(signals, "requested", threading.Event())
+    monkeypatch.setenv("HPCDDP_STOP_FILE", str(tmp_path / "stop"))
+    stop_file.watch()
+    assert not signals.requested.wait(0.05)
+    (tmp_path / "stop").touch()
+    assert signals.requested.wait(30)
+
+
 def test_a_launcher_that_outlives_a_failed_job_is_killed(slurm, tmp_path, monkeypatch):
+    monkeypatch.setattr(requeue, "SIGNALS", ())  # this process's handlers stay as they are
     monkeypatch.setattr(requeue, "LAUNCHER_GRACE_SECONDS", 0.2)
     words = ["bash", "-c", f"{verdict(4)}; echo $$ >pid; exec sleep 1000"]
-    assert requeue.launch(words, tmp_path / "status.json", {}) == 4
+    assert requeue.launch(words, tmp_path / "status.json") == 4
     with pytest.raises(ProcessLookupError):
         os.kill(int((tmp_path / "pid").read_text()), signal.SIGCONT)
 
 
-def test_a_missing_launcher_is_a_usage_error(tmp_path):
+def test_a_missing_launcher_is_a_usage_error(tmp_path, monkeypatch):
+    monkeypatch.setattr(requeue, "SIGNALS", ())
     with pytest.raises(UsageError, match="put it on PATH"):
-        requeue.launch([str(tmp_path / "mpirun")], tmp_path / "status.json", {})
+        requeue.launch([str(tmp_path / "mpirun")], tmp_path / "status.json")
 
 
 def test_state_of_a_newer_format_is_refused_on_a_restart_only(attempt, tmp_path):

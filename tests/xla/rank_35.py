@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from hpcddp import world
-from hpcddp.backends import environment, hardware
+from hpcddp.backends import fabric, hardware
 from hpcddp.backends.choice import BackendChoice
 from hpcddp.config.options import Options
 from hpcddp.launch.channel import Channel
@@ -28,13 +28,14 @@ class Rank35(Job):
         )
         seats = [Seat(rank // 32, f"node{rank // 32}", str(rank // 32), tuple(range(128))) for rank in range(64)]
         self.topology = Topology(35, seats)
+        self.address = "127.0.0.1"
         self._export()
 
 
 if __name__ == "__main__":
     hardware.ROOT = Path(sys.argv[1])
     found = hardware.find_hardware()
-    environment.export_fabric(found)
+    fabric.export_fabric(found)
     world._prepare_neuron(Rank35(), BackendChoice("xla", "as asked", found, on_neuron=True), Options())
     exported = dict(os.environ)
 

@@ -58,7 +58,7 @@ def test_precompile_extracts_every_graph_of_the_real_run_and_writes_nothing(tmp_
     variables = {"PJRT_DEVICE": None, "PYTHONPATH": path, "XDG_CACHE_HOME": tmp_path, **compiler(tmp_path)}
     output = launch("precompiling", node, *words.split(), cwd=work, **variables)
     assert seen(output) == dict.fromkeys(["ddp", "zero1", "fsdp"], {"written": [], "missed": 0})
-    call = f"--command compile cache={tmp_path}/hpcddp/neuron/odd/{os.uname().nodename} run= cores="
+    call = f"--command compile true cache={tmp_path}/hpcddp/neuron/odd/{os.uname().nodename} run= cores="
     assert (tmp_path / "compiler.log").read_text().splitlines() == [call] * 3
     assert "torch-neuronx 2.9.0.2.13.26312 is the XLA stack" in output
     assert (result_of(work / "ddp")["backend"], result_of(work / "ddp")["status"]) == ("xla", "ok")
@@ -78,7 +78,8 @@ def test_ranks_that_xla_would_not_reduce_over_are_refused(two_ranks):
 
 def test_one_rank_of_a_node_compiles_and_all_hear_of_a_failure(two_ranks):
     folder, output = two_ranks
-    assert len((folder / "compiler.log").read_text().splitlines()) == 2, "one call that passed and one that failed"
+    assert len((folder / "compiler.log").read_text().splitlines()) == 3, "one call that passed and two that failed"
+    assert output.count("heard: neuron_parallel_compile could not compile 2 graphs") == 2, output
     assert output.count("heard: neuron_parallel_compile --command compile ended with status 70") == 2, output
 
 

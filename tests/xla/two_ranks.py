@@ -15,9 +15,10 @@ if __name__ == "__main__":
     from hpcddp.training.precompile import compile_graphs
 
     compile_graphs(job)
-    os.environ["STANDIN_STATUS"] = "70"
-    try:
-        compile_graphs(job)
-    except HpcddpError as error:
-        print(f"rank {job.rank} heard: {error}")
+    for variable, value in (("STANDIN_FAILED", "2"), ("STANDIN_STATUS", "70")):
+        os.environ[variable] = value
+        try:
+            compile_graphs(job)
+        except HpcddpError as error:
+            print(f"rank {job.rank} heard: {error}")
     sys.exit(status)
