@@ -96,10 +96,10 @@ def launch(words: Sequence[str], status_file: Path, stop_file: Path | None = Non
     while process.poll() is None:
         time.sleep(0.1)
         while received:
-            number = received.pop()
+            arrived = received.pop()
             if stop_file is not None:
                 _request_stop(stop_file, process)
-            elif number == signal.SIGTERM:
+            elif arrived == signal.SIGTERM:
                 process.terminate()
         if failed_at is None:
             failed_at = time.monotonic() if _read_json(status_file).get("exit_status") else None
