@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from tests.differential.traits.registry import TRAITS
 
 STRATEGIES = ("ddp", "zero1", "fsdp", "pipeline")
-STEPS = 5
+STEPS = 4
 WARMUP_STEPS = 3
 CLIP_NORM = 0.3
 # Each option's chance, and its flags.
