@@ -1,0 +1,193 @@
+"""Every private name of torch's that hpcddp relies on, and every difference between torch's versions.
+
+Most have no public equivalent. tests/unit/test_compat.py shows that each still exists.
+"""
+
+import inspect
+import sys
+import traceback
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+BatchNorm = nn.modules.batchnorm._BatchNorm
+Convolution = nn.modules.conv._ConvNd
+Dropout = nn.modules.dropout._DropoutNd
+
+_WRAPPERS = ("_orig_mod.", "_checkpoint_wrapped_module.", "_fsdp_wrapped_module.", "_fpw_module.")
+Hooks = dict[int, Callable[..., Any]]
+
+
+# Tensors.
+
+
+def is_dtensor(tensor: object) -> bool:
+    """Without importing DTensor, which is slow."""
+    if type(tensor) in (Tensor, nn.Parameter):
+        return False
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def is_strided_shard(placement: object) -> bool:
+    """Whether a DTensor's placement cuts what another mesh dimension has cut already."""
+    return hasattr(placement, "split_factor")
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
+def version_of(tensor: Tensor) -> int:
+    """Counts the writes in place, but not those through `.data`."""
+    return tensor._version
+
+
+def swap_tensors(one: Tensor, other: Tensor) -> None:
+    """`torch.utils.swap_tensors`, also for a recurrent layer's weights, whose weak references stay valid."""
+    if weakref.getweakrefs(one) and not is_dtensor(one):
+        torch._C._swap_tensor_impl(one, other)
+    else:
+        torch.utils.swap_tensors(one, other)
+
+
+def gradient_hooks(parameter: Tensor) -> tuple[Hooks | None, Hooks | None]:
+    """The live tables of `register_hook` and of `register_post_accumulate_grad_hook`."""
+    return parameter._backward_hooks, parameter._post_accumulate_grad_hooks
+
+
+def attach_gradient_hooks(source: Tensor, target: Tensor) -> None:
+    """Make autograd call the source's hooks for the target."""
+    if source._backward_hooks:
+        target._backward_hooks = source._backward_hooks
+    if source._post_accumulate_grad_hooks:
+        target._post_accumulate_grad_hooks = source._post_accumulate_grad_hooks
+
+
+def python_function_of(node: object) -> type | None:
+    """The `torch.autograd.Function` behind a node of the graph, if there is one."""
+    return getattr(node, "_forward_cls", None)
+
+
+def dispatch_mode() -> type:
+    """The base class of modes that see every operator."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    return TorchDispatchMode
+
+
+def written_arguments(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an operator changes in place."""
+    return [
+        args[position] if position < len(args) else kwargs.get(argument.name)
+        for position, argument in enumerate(operator._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+
+
+# Modules.
+
+
+def plain_name(name: str) -> str:
+    """A tensor's name without the wrappers of torch.compile, activation checkpointing and FSDP."""
+    for wrapper in _WRAPPERS:
+        name = name.replace(wrapper, "")
+    return name
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The live table of a module's own parameters."""
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    """The live table of a module's own buffers."""
+    return module._buffers
+
+
+def non_persistent_buffers(module: nn.Module) -> set[str]:
+    return module._non_persistent_buffers_set
+
+
+def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def backward_hooks(module: nn.Module) -> tuple[Hooks, Hooks]:
+    """The live tables of a module's backward pre-hooks and hooks."""
+    return module._backward_pre_hooks, module._backward_hooks
+
+
+def refreshed_attributes(module: nn.Module) -> set[str | None]:
+    """The attributes that pruning, weight_norm and spectral_norm compute anew before each call."""
+    return {getattr(hook, field, None) for hook in forward_hooks(module) for field in ("name", "_tensor_name")}
+
+
+# Optimizers.
+
+
+def step_hooks(optimizer: Optimizer) -> tuple[Hooks, Hooks]:
+    """The live tables of an optimizer's step pre-hooks and post-hooks."""
+    return optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+
+
+def mark_stepped(optimizer: Optimizer) -> None:
+    """Keep a scheduler from warning that this optimizer, in whose place another steps, has not stepped."""
+    vars(optimizer)["_opt_called"] = True
+
+
+def zero_redundancy_optimizer() -> Any:
+    """torch's ZeRO, without its demand for weights of one type, which only its optional buckets need."""
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    class OfAnyTypes(ZeroRedundancyOptimizer):
+        def _verify_same_dense_param_type(self) -> None:
+            pass
+
+    return OfAnyTypes
+
+
+# DistributedDataParallel and FSDP.
+
+
+def without_buffer_sync() -> dict[str, Any]:
+    """The argument that keeps DistributedDataParallel from broadcasting buffers, which was renamed."""
+    renamed = "forward_sync_buffers" in inspect.signature(nn.parallel.DistributedDataParallel).parameters
+    return {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+
+
+def reduce_unused_parameters(unit: Any) -> bool:
+    """Let ranks use different parameters of an FSDP unit. Returns whether this torch can: 2.13 is the first."""
+    if not hasattr(unit, "set_reduce_scatter_unused_params"):
+        return False
+    unit.set_reduce_scatter_unused_params(True, recurse=False)
+    return True
+
+
+def keep_missing_gradients(tensor: Tensor) -> None:
+    """FSDP passes a unit's inputs through a function that would turn an unused one's gradient of None into zeros."""
+    function = python_function_of(tensor.grad_fn)
+    if function is not None and function.__name__ == "RegisterPostBackwardFunction":
+        tensor.grad_fn.set_materialize_grads(False)  # type: ignore[union-attr]
+
+
+def implicit_replication() -> Any:
+    """A context in which plain tensors may meet DTensors."""
+    from torch.distributed.tensor.experimental import implicit_replication
+
+    return implicit_replication()
+
+
+def shard_of(tensor: Any) -> Tensor:
+    """A DTensor's own local tensor, without an operator; or a plain tensor itself."""
+    return tensor._local_tensor if is_dtensor(tensor) else tensor  # type: ignore[no-any-return]
+
+
+def raised_by_dtensor(error: BaseException) -> bool:
+    """Whether DTensor's dispatch raised it, which has no exception class of its own."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_globals.get("__name__", "").startswith("torch.distributed.tensor") for frame, _ in frames)

@@ -1,0 +1,100 @@
+"""Options as the code uses them: checked, parsed once and frozen. `Options` is their stored form."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+
+from hpcddp.config.options import Options, parse_balance
+from hpcddp.errors import UsageError, counted
+from hpcddp.mesh import Mesh
+
+STRATEGIES = ("ddp", "zero1", "fsdp", "pipeline")
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    """How a model is split and stepped. The fields are `train`'s options and `parallelize`'s arguments."""
+
+    strategy: str = "ddp"
+    microbatches: int | None = None
+    stages: int | None = None
+    balance: Sequence[int] | None = None
+    pipeline_schedule: str = "auto"
+    shard_size: int | None = None
+    activation_checkpointing: bool = False
+    clip_norm: float | None = None
+    clip_norm_type: float = 2
+    precision: str = "fp32"
+    compile: bool = False
+
+    @classmethod
+    def from_options(cls, options: Options) -> "EngineConfig":
+        """The options of the same names."""
+        given = {spec.name: getattr(options, spec.name) for spec in fields(cls)}
+        parsed = {"balance": parse_balance(options.balance), "clip_norm_type": float(options.clip_norm_type)}
+        return cls(**(given | parsed))
+
+    def __post_init__(self) -> None:
+        if self.strategy not in STRATEGIES:
+            raise UsageError(f"strategy {self.strategy!r} is unknown; use one of {', '.join(STRATEGIES)}.")
+        if self.pipeline_schedule not in ("auto", "gpipe", "1f1b"):
+            raise UsageError(f"pipeline schedule {self.pipeline_schedule!r} is unknown; use auto, gpipe or 1f1b.")
+        if self.precision not in ("fp32", "bf16"):
+            raise UsageError(f"precision {self.precision!r} is unknown; use fp32 or bf16.")
+        if not self.clip_norm_type >= 1 or (self.clip_norm is not None and not self.clip_norm > 0):
+            raise UsageError(
+                f"cannot clip to {self.clip_norm} in norm {self.clip_norm_type:g}; give a positive size and 1, 2 or "
+                "inf."
+            )
+        for option, given, owner in (
+            ("--stages", self.stages, "pipeline"),
+            ("--balance", self.balance, "pipeline"),
+            ("--pipeline-schedule", None if self.pipeline_schedule == "auto" else self.pipeline_schedule, "pipeline"),
+            ("--shard-size", self.shard_size, "fsdp"),
+        ):
+            if given is not None and self.strategy != owner:
+                raise UsageError(
+                    f"{option} is for --strategy {owner}, not {self.strategy}; add that, or drop {option}."
+                )
+        counts = [self.microbatches, self.stages, self.shard_size, *(self.balance or [])]
+        if any(count is not None and count < 1 for count in counts):
+            raise UsageError("microbatches, stages, balance and shard_size count things; give each as 1 or more.")
+        if self.balance is not None and self.stages not in (None, len(self.balance)):
+            raise UsageError(
+                f"--balance lists {counted(len(self.balance), 'stage')} and --stages is {self.stages}; drop --stages."
+            )
+
+    def stage_count(self, size: int) -> int:
+        """The stages that the model is cut into. A job of one rank runs them all itself."""
+        if self.balance is not None:
+            return len(self.balance)
+        return self.stages or (size if self.strategy == "pipeline" else 1)
+
+    def microbatch_count(self, size: int) -> int:
+        """The parts that a data rank's batch is run in."""
+        return self.microbatches or self.stage_count(size)
+
+    def mesh(self, size: int, rank: int = 0) -> Mesh:
+        """The mesh that the strategy is a preset for, on this many ranks."""
+        stages = self.stage_count(size)
+        if size > 1 and size % stages:
+            problem = "are more than the" if stages > size else "do not divide"
+            raise UsageError(
+                f"{stages} stages {problem} {size} ranks; use one of {_divisors(size)}, or start {stages} ranks."
+            )
+        if self.pipeline_schedule == "1f1b" and self.microbatch_count(size) < stages:
+            raise UsageError(
+                f"the 1f1b schedule needs a microbatch for each of {stages} stages, and --microbatches is "
+                f"{self.microbatches}; raise it, or use --pipeline-schedule gpipe."
+            )
+        stages = min(stages, size)
+        data = size // stages
+        if self.shard_size is not None and data % self.shard_size:
+            raise UsageError(
+                f"--shard-size {self.shard_size} does not divide {counted(data, 'rank')}; use one of {_divisors(data)}."
+            )
+        shard = (self.shard_size or data) if self.strategy == "fsdp" else 1
+        return Mesh(data // shard, shard, stages, 1, rank)
+
+
+def _divisors(size: int) -> str:
+    return ", ".join(str(count) for count in range(1, size + 1) if size % count == 0)
