@@ -66,6 +66,26 @@ def report_exit(error: BaseException) -> int:
     return exit_status(error)
 
 
+def wait_for_gloo_threads(seconds: float = 5) -> None:
+    """Let the threads of every gloo group, also one that was never destroyed, drop their last tensors.
+
+    They do that after the collective has returned, and it takes the interpreter lock. Python ends a thread that asks
+    for the lock during shutdown, which inside a C++ destructor aborts the process.
+    """
+    until = time.monotonic() + seconds
+    while time.monotonic() < until:
+        time.sleep(0.001)  # gives up the lock
+        if not any(map(_is_busy_gloo_thread, Path("/proc/self/task").glob("*/stat"))):
+            return
+
+
+def _is_busy_gloo_thread(stat: Path) -> bool:
+    try:
+        return "(pt_gloo_runloop) R" in stat.read_text(errors="replace")
+    except OSError:  # the thread has ended
+        return False
+
+
 def launcher_or_none() -> Launcher:
     try:
         return detect()

@@ -276,6 +276,7 @@ class Job:
             self.progress.mark("finished")
             self.channel.barrier()
             self.channel.close()
+            exits.wait_for_gloo_threads()
 
 
 def _mpi_is_usable(launcher: Launcher) -> bool:

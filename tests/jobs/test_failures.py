@@ -13,7 +13,8 @@ TROUBLE = [*TRAIN, "tests.jobs.trouble:Trouble"]
 
 
 @pytest.mark.parametrize(
-    "how, rank, words", [("raise", 1, "ValueError: the planted error"), ("exit", 0, "sys.exit(0)")]
+    "how, rank, words",
+    [("raise", 1, "ValueError: the planted error"), ("exit", 0, "sys.exit(0)"), ("vanish", 1, "os._exit(0)")],
 )
 def test_one_ranks_failure_ends_the_job(tmp_path, how, rank, words):
     done = run([*mpirun(2), *TROUBLE, "--how", how, "--rank", rank, "--stall-timeout", 0], cwd=tmp_path)

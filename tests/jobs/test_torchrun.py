@@ -58,3 +58,8 @@ def test_ranks_agree_on_the_round_whatever_earlier_ones_left_in_the_store():
     for number, size in enumerate([3, 2, 4, 1]):
         with ThreadPoolExecutor(size) as pool:
             assert list(pool.map(partial(agree_on_round, store, size=size), range(size))) == [number] * size
+
+
+def test_a_tensor_that_gloo_drops_late_does_not_abort_the_exit():
+    done = run([sys.executable, "-m", "tests.jobs.late_tensor"], env=environment(GLOO_SOCKET_IFNAME="lo"))
+    assert done.output.splitlines()[-1] == str([0] * 5), done

@@ -69,9 +69,7 @@ def test_every_command_has_its_flags(command, capsys):
 
 def test_options_keep_their_defaults_and_choices():
     assert {name: getattr(Options(), name) for name in RELEASED["defaults"]} == RELEASED["defaults"]
-    assert {*RELEASED["defaults"], "set", "help"} == RESERVED, (
-        "a later flag must yield to a workload field"
-    )
+    assert {*RELEASED["defaults"], "set", "help"} == RESERVED, "a later flag must yield to a workload field"
     for name, choices in RELEASED["choices"].items():
         for choice in choices.split():
             assert getattr(options_from(make_parser().parse_args([flag(name), choice])), name) == choice
