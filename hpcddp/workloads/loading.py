@@ -18,7 +18,7 @@ from hpcddp.config.options import Options, flag
 from hpcddp.errors import UsageError
 from hpcddp.launch.logs import log
 
-BUILT_IN = ("mlp", "toy", "arrays", "discriminator", "gpt")
+BUILT_IN = ("mlp", "toy", "arrays", "discriminator", "gpt", "llm")
 OPTIONAL_METHODS = ("prepare", "collate", "optimizer", "layers", "eval_dataset", "metrics")
 _OTHER_NAMES = {  # as other trainers have them
     "optimizer": ("configure_optimizers", "create_optimizer", "build_optimizer", "make_optimizer", "get_optimizer"),
