@@ -24,6 +24,8 @@ from hpcddp.workloads.arrays import Arrays
 SAMPLES = 16
 Fingerprint = dict[str, str]  # a digest for each of some indices
 
+_copies: list[object] = []  # kept, since a copy's `__del__` may close or remove what the original still uses
+
 
 def fingerprint(dataset: Any) -> Fingerprint:
     """Digests of evenly spaced samples, but for those that cannot be read or that differ from one read to the next."""
@@ -31,6 +33,7 @@ def fingerprint(dataset: Any) -> Fingerprint:
     with _generators_restored():
         try:
             dataset = _light_copy(dataset)
+            _copies.append(dataset)
         except Exception:  # it holds something like an open file, so no loader worker could be given it either
             pass
         for index in sorted({(len(dataset) - 1) * place // (SAMPLES - 1) for place in range(SAMPLES)}):

@@ -1,3 +1,5 @@
+import gc
+import os
 import pickle
 import threading
 
@@ -40,3 +42,26 @@ def test_sampling_leaves_no_trace_and_skips_what_cannot_be_compared():
     assert list(digests) == ["0", "1", "2"] and len(set(digests.values())) == 3
     dataset[0]  # now it holds what cannot be copied
     assert fingerprint(dataset) == digests
+
+
+class Raw:
+    def __init__(self, path):
+        self.descriptor = os.open(path, os.O_RDONLY)
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        return os.pread(self.descriptor, 1, index)
+
+    def __del__(self):
+        Raw.closed = True
+
+
+def test_sampling_runs_no_destructor(tmp_path):
+    (tmp_path / "data").write_bytes(b"ab")
+    dataset, Raw.closed = Raw(tmp_path / "data"), False
+    assert len(fingerprint(dataset)) == 2
+    gc.collect()
+    assert not Raw.closed
+    os.close(dataset.descriptor)
