@@ -125,9 +125,9 @@ def read_manifests(folder: Path) -> dict[Path, Manifest]:
 def prune(folder: Path, keep: int) -> None:
     """Remove all but the newest few and the one with the best evaluation loss. The newest was just written, and only
     the files of its own series are removed."""
-    manifests = read_manifests(folder)
+    manifests = {path: found for path, found in read_manifests(folder).items() if _OWN_FOLDER.fullmatch(path.name)}
     series = next(reversed(manifests.values()), {}).get("series")
-    own = [path for path in manifests if manifests[path].get("series") == series and _OWN_FOLDER.fullmatch(path.name)]
+    own = [path for path in manifests if manifests[path].get("series") == series]
     losses = {path: manifests[path]["eval_loss"] for path in own if manifests[path]["eval_loss"] is not None}
     best = min(losses, key=losses.__getitem__, default=None)
     for path in folder.glob("step-*.partial"):  # left by a kill
