@@ -42,7 +42,8 @@ lint: $(VENV)/.ready-lint
 	$(BIN)/mypy
 
 test-differential: setup
-	DIFFERENTIAL_N=$(N) DIFFERENTIAL_SEED=$(SEED) DIFFERENTIAL_WITHOUT=$(WITHOUT) $(PYTEST) tests/differential $(ARGS)
+	DIFFERENTIAL_N=$(N) DIFFERENTIAL_SEED=$(SEED) DIFFERENTIAL_TRAITS=$(TRAITS) DIFFERENTIAL_WITHOUT=$(WITHOUT) \
+		$(PYTEST) tests/differential $(ARGS)
 
 test-recovery: setup
 	$(PYTEST) tests/recovery $(ARGS)

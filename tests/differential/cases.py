@@ -49,6 +49,10 @@ def draw_layout(draw, strategy, ranks, replicas=True):
     return Layout(strategy)
 
 
+def shapes_the_draw(name):
+    return "one_replica" in TRAITS[name].tags or not TRAITS[name].clashes.isdisjoint(OPTIONS)
+
+
 @dataclass(frozen=True)
 class Case:
     seed: int
@@ -61,6 +65,7 @@ class Case:
     microbatches: int
     batch: int
     held_out: int
+    drawn: tuple[str, ...]  # the traits, before any was dropped
     dropped: tuple[str, ...] = ()
 
     def legs(self):
@@ -93,8 +98,11 @@ class Case:
         return moved.without(*(name for name in self.traits if "one_replica" in TRAITS[name].tags))
 
     def repeat_command(self):
-        without = f" WITHOUT={','.join(self.dropped)}" if self.dropped else ""
-        return f"make test-differential N=1 SEED={self.seed}{without}"
+        """Traits that were dropped stay listed where they shaped what else was drawn."""
+        listed = [name for name in self.drawn if name in self.traits or shapes_the_draw(name)]
+        dropped = [name for name in self.dropped if name in listed or name not in TRAITS]
+        without = f" WITHOUT={','.join(dropped)}" if dropped else ""
+        return f"make test-differential N=1 SEED={self.seed} TRAITS={','.join(listed) or 'none'}{without}"
 
     def __str__(self):
         legs = ", then ".join(f"{' '.join(layout.flags())} to step {last}" for last, layout in self.legs())
@@ -104,20 +112,27 @@ class Case:
         )
 
 
-def draw_case(seed):
-    """Consecutive seeds lead with each trait in turn, and four rounds of them put each under every strategy."""
-    draw, traits = random.Random(seed), list(TRAITS.values())
-    turn, place = divmod(seed, len(traits))
-    strategy = STRATEGIES[(turn + place) % len(STRATEGIES)]
-    chosen = [traits[place]]
+def draw_traits(seed):
+    """Consecutive seeds lead with each trait in turn. The round has an odd length, so four put each under every
+    strategy."""
+    draw, traits = random.Random(f"traits {seed}"), list(TRAITS.values())
+    chosen = [traits[seed % (len(traits) | 1) % len(traits)]]
     for trait in draw.sample(traits, draw.choice([1, 2, 3, 4])):
         if "one_replica" not in trait.tags and all(trait.fits(other) for other in chosen):
             chosen.append(trait)
     draw.shuffle(chosen)
-    options = [name for name, (chance, _) in OPTIONS.items() if draw.random() < chance]
+    return chosen
 
-    replicas = "one_replica" not in traits[place].tags
-    ranks = draw.choice([1, 2, 2, 2, 3, 3, 4, 4]) if replicas or strategy == "pipeline" else 1
+
+def draw_case(seed, traits=None):
+    """With `traits` named, a seed gives the same case however many traits are added later."""
+    chosen = draw_traits(seed) if traits is None else [TRAITS[name] for name in traits if name != "none"]
+    draw, strategy = random.Random(seed), STRATEGIES[seed % len(STRATEGIES)]
+    options = [name for name, (chance, _) in OPTIONS.items() if draw.random() < chance]
+    replicas = not any("one_replica" in trait.tags for trait in chosen)
+    ranks = draw.choice([1, 2, 2, 2, 3, 3, 4, 4])
+    if not replicas and strategy != "pipeline":
+        ranks = 1
     layout = resumed_layout = draw_layout(draw, strategy, ranks, replicas)
     if replicas and draw.random() < 0.5:
         resumed_layout = draw_layout(draw, draw.choice(STRATEGIES), ranks)
@@ -132,5 +147,6 @@ def draw_case(seed):
         stop_at=draw.choice([1, 2, 3]),
         microbatches=microbatches,
         batch=ranks * microbatches + draw.randrange(6),
+        drawn=tuple(trait.name for trait in chosen),
         held_out=draw.choice([2, 7, 10]),
     )

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from hpcddp.cli import main
 from tests.differential.cases import OPTIONS, Layout
 from tests.differential.plain_loop import fresh_model
+from tests.differential.workload import Generated
 
 ALWAYS = "--backend cpu --log-interval 1 --parity-every 1 --stall-timeout 40"
 
@@ -34,11 +35,8 @@ class Tee(io.StringIO):
 def balance(case, stages):
     """Cuts fall between the layers of one trait where they can."""
     model = fresh_model(case)
-    names = list(
-        dict.fromkeys(
-            name.split(".")[0] for name, _ in getattr(model, "body", model).named_modules(remove_duplicate=False)
-        )
-    )[1:]
+    paths = [path for path, _ in getattr(model, "body", model).named_modules(remove_duplicate=False)]
+    names = [path for path in paths if path and "." not in path]
     draw = random.Random(case.seed)
     inside = {index for index, name in enumerate(names) if name[-1].isdigit() and not name.endswith("_0")}
     places = sorted(range(1, len(names)), key=lambda index: draw.random() - 0.7 * (index in inside))
@@ -67,6 +65,7 @@ def run_case(job, case, out):
     """Stops at the first command that fails."""
     for index, (last, layout) in enumerate(case.legs()):
         words = [*command_line(case, last, layout), *(["--resume"] if index else []), "--out", str(out)]
+        Generated.resuming = index > 0
         if job.rank == 0:
             print("hpcddp", *words, flush=True)
         with redirect_stdout(io.StringIO()), redirect_stderr(Tee()) as errors:

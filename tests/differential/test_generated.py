@@ -1,7 +1,10 @@
 """Generated models either train as in one plain PyTorch process, or are refused with advice that works.
 
-make test-differential N=2000 SEED=5000    # seeds 5000 to 6999
-make test-differential N=1 SEED=5123 WITHOUT=resume,tied_weight    # one case, less some of its parts
+    make test-differential N=2000 SEED=5000                    # seeds 5000 to 6999
+    make test-differential N=40 TRAITS=tied_weight,adamw       # these traits, under 40 layouts and sets of options
+    make test-differential N=1 SEED=5123 WITHOUT=resume,adamw  # one case, less some of its parts
+
+traits/registry.py says how to add a trait.
 """
 
 import os
@@ -18,9 +21,10 @@ def cases():
     """By default, one that leads with each trait."""
     first = int(os.environ.get("DIFFERENTIAL_SEED") or 0)
     count = int(os.environ.get("DIFFERENTIAL_N") or len(TRAITS))
+    traits = os.environ.get("DIFFERENTIAL_TRAITS")
     without = os.environ.get("DIFFERENTIAL_WITHOUT", "").split(",")
     for seed in range(first, first + count):
-        case = draw_case(seed).without(*without)
+        case = draw_case(seed, traits.split(",") if traits else None).without(*without)
         yield pytest.param(case, id=f"seed{seed}", marks=pytest.mark.ranks(case.ranks))
 
 

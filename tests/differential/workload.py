@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import nn
@@ -31,6 +32,7 @@ class Generated:
     traits: str = ""  # names, with commas
     blocks: bool = False  # wrap each layer in one class, which makes it a unit of sharding and of recomputation
     held_out: int = 7
+    resuming: ClassVar[bool] = False  # no field, since a resume must repeat those
 
     def __post_init__(self):
         self.chosen = [TRAITS[name] for name in self.traits.split(",") if name]

@@ -1,3 +1,7 @@
 """Importing the files registers their traits."""
 
-from tests.differential.traits import batches, crossing, hooks, optimizers, parameters, state  # noqa: F401
+from importlib import import_module
+from pkgutil import iter_modules
+
+for module in iter_modules(__path__):
+    import_module(f"{__name__}.{module.name}")

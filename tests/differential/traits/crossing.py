@@ -120,3 +120,9 @@ def only_integers_passed():
 @trait("layers")
 def input_changed_in_place():
     return [linear(), nn.LeakyReLU(0.5, inplace=True), Layer()]
+
+
+@trait("layers", refusal="structure|eval")
+def more_outputs_in_training():
+    sender = Apply(lambda x, layer: (layer(x), x) if sender.training else layer(x), Layer())
+    return [sender, Apply(lambda packed: packed[0] - packed[1] / 2 if isinstance(packed, tuple) else packed)]

@@ -1,10 +1,9 @@
-"""Parameter groups, optimizers, and what is hooked to their steps."""
+"""Parameter groups and optimizers."""
 
 import torch
 from torch import nn, optim
-from torch.optim import lr_scheduler
 
-from tests.differential.traits.registry import WIDTH, Apply, bucket, trait
+from tests.differential.traits.registry import WIDTH, Apply, Layer, bucket, trait
 
 EPS = 1e-3  # the default would turn the rounding in a gradient that should be zero into a step
 
@@ -73,7 +72,7 @@ def rate_in_a_tensor(groups):
     return optim.SGD(groups, torch.tensor(0.03125), momentum=0.5)
 
 
-@trait("workload", refusal="sparse", tags="sparse", clashes="dense groups optimizer")
+@trait("workload", refusal="sparse", tags="sparse groups optimizer", clashes="dense groups optimizer")
 def sparse_adam(workload):
     """Some rows are looked up and masked, so that their gradient is zero and SparseAdam still moves them."""
 
@@ -192,52 +191,63 @@ class AveragesInEvalMode(OwnOptimizer):
         self.swap(True)
 
 
-def step_with(optimizer, scheduler):
-    optimizer.register_step_post_hook(lambda *_: scheduler.step())
+@trait("optimizer", refusal="DTensor|constructor", tags="dense")
+class DecaysToInitialWeights(OwnOptimizer):
+    def __init__(self, groups, lr=0.04):
+        super().__init__(groups, lr)
+        for group in self.param_groups:
+            for weight in group["params"]:
+                self.state[weight]["initial"] = weight.detach().clone()
+
+    def update(self, weight, state, lr):
+        weight.sub_(weight.grad + 3 * (weight - state["initial"]), alpha=lr)
 
 
-SETS_THE_RATE = {"tags": "rate", "clashes": "rate warmup"}
+@trait("optimizer", refusal="TwoOptimizers", tags="dense", clashes="groups")
+class TwoOptimizers(optim.Optimizer):
+    """One for matrices and one for the rest, as Muon is used."""
+
+    def __init__(self, weights):
+        self.inner = [
+            optim.SGD([weight for weight in weights if weight.dim() > 1], 0.05, momentum=0.8),
+            optim.Adam([weight for weight in weights if weight.dim() <= 1], 0.02, eps=EPS),
+        ]
+        super().__init__([group for inner in self.inner for group in inner.param_groups], {})
+
+    def step(self, closure=None):
+        for inner in self.inner:
+            inner.step()
+
+    def state_dict(self):
+        return {"inner": [inner.state_dict() for inner in self.inner]}
+
+    def load_state_dict(self, saved):
+        for inner, part in zip(self.inner, saved["inner"]):
+            inner.load_state_dict(part)
+        self.param_groups = [group for inner in self.inner for group in inner.param_groups]
 
 
-@trait("stepping", **SETS_THE_RATE)
-def step_scheduler(optimizer, model):
-    step_with(optimizer, lr_scheduler.StepLR(optimizer, 2, 0.5))
+@trait("workload", tags="groups", clashes="groups")
+def rate_marked_on_a_parameter(workload):
+    """As state-space models mark theirs."""
+
+    def marked():
+        layer = Layer()
+        layer.linear.weight.lr = 0.004
+        return layer
+
+    workload.makers["marked"] = marked
+    workload.groups = lambda model: [
+        {"params": [weight], "lr": getattr(weight, "lr", 0.03)} for weight in model.parameters()
+    ]
 
 
-@trait("stepping", **SETS_THE_RATE)
-def lambda_scheduler(optimizer, model):
-    step_with(optimizer, lr_scheduler.LambdaLR(optimizer, lambda step: (step + 1) / 5))
+@trait("workload", tags="groups", clashes="groups rate two_optimizers counts_in_an_attribute looks_across_parameters")
+def groups_in_another_order_on_resume(workload):
+    """As when they come from a set."""
 
+    def groups(model):
+        ordered = [{"params": [weight], "lr": 0.04 * 0.8**index} for index, weight in enumerate(model.parameters())]
+        return ordered[::-1] if workload.resuming else ordered
 
-@trait("stepping", **SETS_THE_RATE)
-def nested_schedulers(optimizer, model):
-    phases = [lr_scheduler.LinearLR(optimizer, 0.2, total_iters=2), lr_scheduler.CosineAnnealingLR(optimizer, 5)]
-    step_with(optimizer, lr_scheduler.SequentialLR(optimizer, phases, [2]))
-
-
-@trait("stepping", **SETS_THE_RATE)
-def rate_set_by_hand(optimizer, model):
-    def decay(*_):
-        for group in optimizer.param_groups:
-            group["lr"] *= 0.8
-
-    optimizer.register_step_post_hook(decay)
-
-
-@trait("stepping", refusal="hook", tags="dense")
-def clipped_in_a_step_hook(optimizer, model):
-    def clip(stepping, *_):
-        nn.utils.clip_grad_norm_([weight for group in stepping.param_groups for weight in group["params"]], 0.1)
-
-    optimizer.register_step_pre_hook(clip)
-
-
-@trait("stepping", refusal="hook")
-def model_clamped_after_a_step(optimizer, model):
-    @torch.no_grad()
-    def clamp(*_):
-        for weight in model.parameters():
-            if weight.requires_grad and weight.is_floating_point():
-                weight.clamp_(-0.45, 0.45)
-
-    optimizer.register_step_post_hook(clamp)
+    workload.groups = groups

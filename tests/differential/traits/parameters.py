@@ -1,48 +1,11 @@
-"""How parameters are shared, shaped and used, and which of them get a gradient."""
+"""How parameters are shaped and used, and which of them get a gradient."""
 
 import torch
 from torch import nn
-from torch.nn import functional as F
 from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
 
 from tests.differential.traits.registry import WIDTH, Apply, Layer, bucket, linear, trait
-
-
-@trait("layers")
-def tied_weight():
-    first, second = Layer(), Layer()
-    second.linear.weight = first.linear.weight
-    return [first, second]
-
-
-@trait("layers")
-def layer_used_twice():
-    layer = Layer()
-    return [layer, Layer(), layer]
-
-
-@trait("layers", refusal="same memory")
-def tied_by_memory():
-    first, second = Layer(), Layer()
-    second.linear.weight = nn.Parameter(first.linear.weight.t())
-    return [first, second]
-
-
-def borrower(owner):
-    return Apply(lambda x, own: x + own(F.linear(x, owner.linear.weight.t())).tanh(), linear())
-
-
-@trait("layers", refusal="another stage|other stage|outside")
-def borrowed_weight():
-    owner = Layer()
-    return [owner, borrower(owner)]
-
-
-@trait("layers", refusal="another stage|other stage|outside")
-def borrowed_frozen_weight():
-    owner = Layer().requires_grad_(False)
-    return [owner, borrower(owner)]
 
 
 @trait("layers")
@@ -209,3 +172,32 @@ class InitialisedFromValues(Layer):
 
     def forward(self, x):
         return super().forward(x) * self.scale
+
+
+@trait("layers", refusal="reentrant")
+def reentrant_checkpoint():
+    def run(x, lift, layer):
+        return checkpoint(layer, lift(x), use_reentrant=True)
+
+    return Apply(run, Layer(), Layer())
+
+
+@trait("layers")
+class OddNames(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.module = nn.ParameterDict({name: torch.randn(WIDTH) / 4 for name in ("a/b", "größe", "%2F", "0")})
+
+    def forward(self, x):
+        return x + sum(shift * (index + 1) for index, shift in enumerate(self.module.values())).tanh()
+
+
+@trait("layers")
+class QuantisedFrozenWeights(Layer):
+    def __init__(self):
+        super().__init__()
+        self.codes = nn.Parameter(torch.randint(-9, 9, (WIDTH, WIDTH), dtype=torch.int8), requires_grad=False)
+        self.scales = nn.Parameter(torch.rand(WIDTH).bfloat16(), requires_grad=False)
+
+    def forward(self, x):
+        return super().forward(x) + x @ (self.codes * self.scales.double()) / 20

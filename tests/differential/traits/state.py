@@ -1,4 +1,4 @@
-"""Buffers, extra state, what a forward pass writes, and modules that act on train() and eval()."""
+"""Buffers, extra state, and what a forward pass writes."""
 
 import torch
 from torch import nn
@@ -207,79 +207,50 @@ def batch_norm():
 
 
 @trait("layers")
-def parts_left_in_eval_mode():
-    return [Apply(normalise, nn.BatchNorm1d(1).eval()), nn.Dropout(0.5).eval()]
+class InfiniteMask(Layer):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mask", torch.tensor([0, 0, -torch.inf, 0]))
+
+    def forward(self, x):
+        return x + (super().forward(x) + self.mask).softmax(-1)
 
 
 @trait("layers")
-def differs_by_mode():
-    return Apply(lambda x, drop, layer: x + drop(layer(x)), nn.Dropout(1.0), linear())
-
-
-@trait("layers", refusal=r"train\(|eval\(")
-class MergedInEvalMode(nn.Module):
+class BufferMadeAtFirstCall(Layer):
     def __init__(self):
         super().__init__()
-        self.base = nn.Parameter(torch.randn(WIDTH, WIDTH) / 2, requires_grad=False)
-        self.down, self.up = nn.Parameter(torch.randn(2, WIDTH) / 2), nn.Parameter(torch.randn(WIDTH, 2) / 4)
-        self.merged = False
-
-    def train(self, mode=True):
-        if self.merged == mode:
-            self.base.data += (self.up @ self.down).data * (-1 if mode else 1)
-            self.merged = not mode
-        return super().train(mode)
+        self.register_buffer("ramp", None, persistent=False)
 
     def forward(self, x):
-        return x + F.linear(x, self.base if self.merged else self.base + self.up @ self.down).tanh()
+        if self.ramp is None:
+            self.ramp = torch.linspace(0, 1, WIDTH, dtype=x.dtype)
+        return super().forward(x * self.ramp)
 
 
-@trait("layers", refusal=r"train\(|eval\(")
-class CachedInEvalMode(Layer):
-    """Computes a table at its first call in eval mode, and drops it in train()."""
-
-    cache = None
-
-    def train(self, mode=True):
-        self.cache = None
-        return super().train(mode)
+@trait("layers", clashes="resume")
+class CountingAttribute(Layer):
+    calls = 0
 
     def forward(self, x):
-        if not self.training and self.cache is None:
-            self.cache = self.linear.weight.tanh()
-        return x + F.linear(x, self.linear.weight.tanh() if self.training else self.cache, self.linear.bias).tanh()
+        self.calls += self.training
+        return super().forward(x) * (1 - 0.5 / self.calls if self.training else 1)
 
 
-class Timed(Layer):
-    """Counts the optimizer's steps, in a buffer so that a resume keeps the count."""
+@trait("layers", refusal="generator")
+class OwnGenerator(Layer):
+    """Its noise is the same for every row."""
 
     def __init__(self):
         super().__init__()
-        self.register_buffer("steps", torch.tensor(0))
-
-    def attach(self, optimizer):
-        optimizer.register_step_post_hook(lambda *_: self.steps.add_(1))
-
-
-@trait("layers", refusal="unfr|requires_grad|frozen")
-class UnfrozenLater(Timed):
-    def __init__(self):
-        super().__init__()
-        self.requires_grad_(False)
+        self.generator = torch.Generator().manual_seed(5)
 
     def forward(self, x):
-        self.requires_grad_(bool(self.steps >= 2))
-        return super().forward(x)
+        noise = torch.rand(WIDTH, generator=self.generator, dtype=x.dtype) if self.training else 0.5
+        return super().forward(x * noise)
 
+    def get_extra_state(self):
+        return self.generator.get_state()
 
-@trait("layers", refusal="requires_grad|frozen")
-class FrozenLater(Timed):
-    def forward(self, x):
-        self.requires_grad_(bool(self.steps < 2))
-        return super().forward(x)
-
-
-@trait("layers", refusal="hook")
-class UsedOnEvenSteps(Timed):
-    def forward(self, x):
-        return x if self.steps % 2 else super().forward(x)
+    def set_extra_state(self, state):
+        self.generator.set_state(state)
