@@ -99,7 +99,7 @@ def make_row(
 
 
 class TokenRows(Dataset[tuple[dict[str, Any], Tensor]]):
-    """The rows that `write_rows` planned. `masks` is None if each holds one record."""
+    """The rows that `write_rows` planned. `masks` may be None if each holds one record."""
 
     def __init__(self, store: TokenStore, folder: Path, context: int, masks: RecordMasks | None) -> None:
         self.store, self.folder, self.context, self.masks = store, folder, context, masks

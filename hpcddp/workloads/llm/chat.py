@@ -29,10 +29,14 @@ class ChatTemplate:
             raise BadRecord("the chat template does not write each message once; give another with --chat-template")
         opening, between, closing = parts[0], parts[2], parts[4]
         self._has_header = self._render(messages[:1], header=True) != self._render(messages[:1])
-        last, earlier = self._special.search(closing), self._special.search(between)
-        self._endings = [closing[: last.end()].strip() if last else closing.strip()]
-        if earlier and earlier[0] not in opening:  # or it would be the start of the user's turn
-            self._endings.append(between[: earlier.end()].strip())
+        self._endings = [self._through_token(closing) or closing.strip()]
+        # Between turns there may be another end token, or only the one that begins the user's turn.
+        tokens = self._special.findall(between)
+        if len(tokens) > 1 or (tokens and tokens[0] not in opening):
+            self._endings.append(self._through_token(between))
+        end = tokenizer.eos_token
+        if end and end in closing and end in between:  # it follows a token that closes the content
+            self._endings.append(closing[: closing.index(end) + len(end)].strip())
         if not self._endings[0]:
             log.warning("the chat template puts no end token after the assistant's turn, so none is learned there.")
         self._ending = re.compile(rf"\s*(?:{_any_of(self._endings).pattern})")
@@ -57,20 +61,37 @@ class ChatTemplate:
             start = len(commonprefix([before, text]))
         stop = max(start, len(text) - len(commonprefix([after[::-1], text[::-1]]))) if found else start
         if "tool_calls" in message:
-            # A call may have an end token of its own, which is the last thing written if the conversation stops there.
-            own = self._special.findall(self._render(messages[: index + 1], tools))[-1:]
-            ending = _any_of([*self._endings, *own]).search(text, stop)
-            without = {key: value for key, value in message.items() if key != "tool_calls"}
-            written = self._render([*earlier, message], tools) != self._render([*earlier, without], tools)
-            found = _MARKER if ending and written else ""
-        else:
-            ending = self._ending.match(text, stop)
+            return start, self._end_of_calls(conversation, index, text, start, stop)
         if not found:
-            raise BadRecord(
-                f"the chat template does not write all of message {index + 1}, so it cannot be learned; give another "
-                "template with --chat-template, or remove the record"
-            )
+            raise _unclear(index)
+        ending = self._ending.match(text, stop)
         return start, ending.end() if ending else stop
+
+    def _end_of_calls(self, conversation: Conversation, index: int, text: str, start: int, content_stop: int) -> int:
+        """Refuses a turn that would leave out its calls, or take in the tool's reply."""
+        messages, tools = conversation.messages, conversation.tools
+
+        def place_of(number: int, change: dict[str, Any]) -> int:
+            changed = [*messages[:number], messages[number] | change, *messages[number + 1 :]]
+            return len(commonprefix([self._render(changed, tools), text]))
+
+        # A call may have an end token of its own, which is the last thing written if the conversation stops there.
+        so_far = self._render(messages[: index + 1], tools).rstrip()
+        if text.startswith(so_far):
+            stop = len(so_far)
+        else:
+            endings = _any_of([*self._endings, *self._special.findall(so_far)[-1:]])
+            ending = endings.search(text, content_stop)
+            stop = ending.end() if ending else start
+        call = place_of(index, {"tool_calls": _renamed(messages[index]["tool_calls"])})
+        reply = place_of(index + 1, {"content": _MARKER}) if index + 1 < len(messages) else len(text)
+        if not start <= call < stop <= reply:
+            raise _unclear(index)
+        return stop
+
+    def _through_token(self, text: str) -> str:
+        token = self._special.search(text)
+        return text[: token.end()].strip() if token else ""
 
     def _render(self, messages: list[dict[str, Any]], tools: list[Any] | None = None, header: bool = False) -> str:
         try:
@@ -83,6 +104,20 @@ class ChatTemplate:
             raise BadRecord(
                 f"the chat template fails on it ({error}); correct the record, or give another --chat-template"
             ) from None
+
+
+def _renamed(value: Any) -> Any:
+    """Tool calls with the marker for their names."""
+    if isinstance(value, dict):
+        return {key: _MARKER if key == "name" else _renamed(item) for key, item in value.items()}
+    return list(map(_renamed, value)) if isinstance(value, list) else value
+
+
+def _unclear(index: int) -> BadRecord:
+    return BadRecord(
+        f"the chat template does not write all of message {index + 1} as a turn of its own, so it cannot be learned; "
+        "give another template with --chat-template, or remove the record"
+    )
 
 
 def _any_of(strings: Iterable[str]) -> re.Pattern[str]:

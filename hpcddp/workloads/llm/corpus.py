@@ -47,6 +47,7 @@ class Corpus:
     vocabulary: int
     context: int
     token_dtype: str | None
+    pack: bool
     masks: RecordMasks | None
     recheck: bool
 
@@ -94,9 +95,8 @@ class Corpus:
     def _rows(self, store: TokenStore, held: int, held_out: bool) -> TokenRows:
         split = Split(len(store), held)
         records = map(split.held_row, range(held)) if held_out else map(split.training_row, range(len(store) - held))
-        pack = self.masks is not None
-        key = [store.folder.name, held, held_out, pack]
-        folder = cached("rows", key, lambda folder: write_rows(folder, store, records, self.context, pack))
+        key = [store.folder.name, held, held_out, self.pack]
+        folder = cached("rows", key, lambda folder: write_rows(folder, store, records, self.context, self.pack))
         return TokenRows(store, folder, self.context, self.masks)
 
 

@@ -1,7 +1,7 @@
 """What a record means: text, a conversation, or a prompt and its completion."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from hpcddp.errors import name_some
@@ -30,7 +30,7 @@ class Conversation:
     messages: list[dict[str, Any]]
     trained: list[int]
     """The indices of the messages to learn."""
-    tools: list[Any] | None = field(default=None)
+    tools: list[Any] | None = None
 
 
 def parse_record(record: Any) -> Text | Completion | Conversation:

@@ -1,12 +1,15 @@
 """A model's files, in a folder or on the Hugging Face Hub. Python files and pickles are never fetched or loaded."""
 
 import contextlib
+import copy
 import importlib.util
 import json
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from hpcddp.errors import UsageError
 
@@ -97,6 +100,13 @@ class Repository:
             raise UsageError(f"cannot use {folder / 'config.json'}: {error}. Correct the file.") from None
         if config.is_encoder_decoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             raise UsageError(f"{self.name} is of type {kind}, not a causal language model; give --base-model one.")
+        if attention is not None:
+            try:
+                with torch.device("meta"):
+                    transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=False)
+            except ValueError as error:
+                cause = str(error).partition(". ")[0]
+                raise UsageError(f"{self.name} with {attention} attention: {cause}; use --attention eager.") from None
         config.use_cache = config.get_text_config().use_cache = False
         return config
 

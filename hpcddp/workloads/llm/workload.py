@@ -14,7 +14,7 @@ from hpcddp.data.file_lists import find_files
 from hpcddp.data.packing import IGNORED, TokenRows
 from hpcddp.errors import UsageError
 from hpcddp.workloads.llm import corpus
-from hpcddp.workloads.llm.attention import check_attention, record_masks
+from hpcddp.workloads.llm.attention import choose_masks
 from hpcddp.workloads.llm.models import add_lora, build_model
 from hpcddp.workloads.llm.repository import CONFIG_FILES, TOKENIZER_FILES, WEIGHT_FILES, Repository
 
@@ -78,7 +78,6 @@ class Llm:
             raise UsageError("--lora-rank would freeze the random weights of --from-scratch; drop one.")
         needs_tokenizer = not all(map(corpus.is_shard, self._files))
         self.repository.fetch(CONFIG_FILES + TOKENIZER_FILES)
-        check_attention(self.config, self.base_model, self.row_length, self._packed)
         training, held_out = self._load_rows(recheck=True)
         if not self.from_scratch:  # last, so that a bad record is reported before a long download
             self.repository.fetch(CONFIG_FILES + WEIGHT_FILES)
@@ -158,15 +157,12 @@ class Llm:
         held_out = [] if self.eval_data is None else find_files(self.eval_data, "--eval-data")
         return find_files(self.data, "--data") + held_out
 
-    @property
-    def _packed(self) -> bool:
-        return corpus.has_records(self._files) and self.pack
-
     @cached_property
     def _rows(self) -> tuple[TokenRows, TokenRows | None]:
         return self._load_rows(recheck=False)
 
     def _load_rows(self, recheck: bool) -> tuple[TokenRows, TokenRows | None]:
+        packed = corpus.has_records(self._files) and self.pack
         template = [] if self.chat_template is None else [Path(self.chat_template)]
         return corpus.Corpus(
             name=self.base_model,
@@ -175,6 +171,7 @@ class Llm:
             vocabulary=self.config.get_text_config().vocab_size,
             context=self.row_length,
             token_dtype=self.token_dtype,
-            masks=record_masks(self.config, self.row_length) if self._packed else None,
+            pack=packed,
+            masks=choose_masks(self.config, self.base_model, self.row_length, packed, self.attention),
             recheck=recheck,
         ).load(str(self.data), self.eval_data, self.holdout)
