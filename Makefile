@@ -78,9 +78,13 @@ $(XLA)/.ready: setup.cfg
 	$(XLA)/bin/python -m pip install --quiet torch_xla==2.9.0 --editable '.[test]'
 	touch $@
 
+# hpcddp keeps functionalization on. Neuron's own default is off, which changes how views and in-place updates are traced.
+XLA_PYTEST := LD_LIBRARY_PATH=$(CURDIR)/$(XLA)/lib $(XLA)/bin/python -m pytest
 test-xla: $(XLA)/.ready
-	PJRT_DEVICE=CPU LD_LIBRARY_PATH=$(CURDIR)/$(XLA)/lib $(XLA)/bin/python -m pytest tests/xla $(ARGS)
-	LD_LIBRARY_PATH=$(CURDIR)/$(XLA)/lib $(XLA)/bin/python -m pytest tests/ranks -k ranks3
+	PJRT_DEVICE=CPU XLA_DISABLE_FUNCTIONALIZATION=0 $(XLA_PYTEST) tests/xla $(ARGS)
+	PJRT_DEVICE=CPU XLA_DISABLE_FUNCTIONALIZATION=1 $(XLA_PYTEST) tests/xla/test_training.py \
+		-k 'clipping or gpt or recomputing or one_execution or split'
+	$(XLA_PYTEST) tests/ranks -k ranks3
 
 # In the environment that has the accelerator's packages, not in $(VENV). docs/trainium.md has the variables.
 test-hardware:

@@ -1,5 +1,6 @@
+import itertools
 import json
-import time
+from types import SimpleNamespace
 
 import pytest
 import torch.distributed as dist
@@ -8,6 +9,7 @@ from hpcddp import UsageError
 from hpcddp.backends import known_answer
 from hpcddp.backends.cpu import CpuBackend
 from hpcddp.cli import main
+from hpcddp.doctor import cores
 from hpcddp.runs import folder as runs
 
 
@@ -41,12 +43,8 @@ def test_a_healthy_job_passes_however_crowded(doctor, job, folder, transport):
 
 @pytest.mark.ranks(2, 3)
 def test_a_slow_rank_is_named(doctor, job, monkeypatch):
-    def dawdle(*operands, compute=known_answer.compute):
-        time.sleep(0.004)
-        return compute(*operands)
-
-    if job.rank == 0:
-        monkeypatch.setattr(known_answer, "compute", dawdle)
+    clock = itertools.count(step=0.01 if job.rank == 0 else 0.001)
+    monkeypatch.setattr(cores, "time", SimpleNamespace(perf_counter=lambda: next(clock), sleep=lambda seconds: None))
     status, verdict = doctor("--json")
 
     assert (status, failures(verdict), verdict["exclude"]) == (2, {"speed": [0]}, [])

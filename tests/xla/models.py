@@ -32,3 +32,17 @@ class Dropping(Odd):
     def model(self):
         layers = [nn.Sequential(nn.Linear(inputs, 13), nn.Tanh(), nn.Dropout(0.3)) for inputs in (7, 13)]
         return nn.Sequential(*layers, nn.Linear(13, 3))
+
+
+class _Splitting(nn.Linear):
+    def forward(self, x):
+        query, key, value = super().forward(x).split([4, 1, 1], -1)
+        return query * key.tanh() + value
+
+
+@dataclass
+class Fused(Odd):
+    """One projection cut into unequal parts, as in attention with grouped queries."""
+
+    def model(self):
+        return nn.Sequential(_Splitting(7, 6), nn.Tanh(), nn.Linear(4, 3))

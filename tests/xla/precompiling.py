@@ -15,6 +15,14 @@ def compilations():
     return metrics.metric_data("CompileTime")[0]
 
 
+def split_unequally():
+    import torch
+    import torch_xla
+
+    parts = torch.arange(12).view(2, 6).to(torch_xla.device()).split([4, 1, 1], -1)
+    return [part.cpu().tolist() for part in parts]
+
+
 if __name__ == "__main__":
     hardware.ROOT = Path(sys.argv[1])
     seen = {}
@@ -27,4 +35,5 @@ if __name__ == "__main__":
         del os.environ["NEURON_EXTRACT_GRAPHS_ONLY"]
         assert main(words) == 0
         seen[strategy] = {"written": written, "missed": compilations() - extracted}
+    print("split gave", split_unequally())
     print("seen", json.dumps(seen))

@@ -32,6 +32,26 @@ class Rank35(Job):
         self._export()
 
 
+class Importing:
+    """A data set that imports torch_xla where it is read, as one that uses accelerate does."""
+
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        import torch_xla  # noqa: F401
+
+        return index, index
+
+
+def load_in_a_worker():
+    from hpcddp.data.batches import IndexedDataset, StepLoader
+
+    loader = StepLoader(IndexedDataset(Importing(), None, 0, "dataset"), 0, 1, 0, 1, 1)
+    (((inputs, _),),) = loader.stream([1], workers=1, pin=False)
+    return inputs.tolist()
+
+
 if __name__ == "__main__":
     hardware.ROOT = Path(sys.argv[1])
     found = hardware.find_hardware()
@@ -42,4 +62,10 @@ if __name__ == "__main__":
     from torch_xla._internal import neuron
 
     neuron.initialize_env(3, 32)  # as xla:// does next
-    print("seen", json.dumps([exported, dict(os.environ)]))
+    seen = {"exported": exported, "derived": dict(os.environ), "loaded": load_in_a_worker()}
+    seen["after_loading"] = {name: os.environ.get(name) for name in seen["derived"]}
+    try:
+        neuron.configure_pjrt_environment()
+    except ValueError as error:
+        seen["deriving_again"] = type(error).__name__
+    print("seen", json.dumps(seen))

@@ -33,10 +33,20 @@ def compiler(folder):
     return {"PATH": f"{nodes.XLA / 'bin'}{os.pathsep}{os.environ['PATH']}", "STANDIN_LOG": folder / "compiler.log"}
 
 
-def test_torch_xla_derives_rank_35_of_64_from_the_exported_environment(tmp_path):
-    node = nodes.make_node(tmp_path, "trn1.32xlarge")
+@pytest.fixture(scope="module")
+def rank_35(tmp_path_factory):
+    node = nodes.make_node(tmp_path_factory.mktemp("node"), "trn1.32xlarge")
     path = nodes.search_path(nodes.LIBNEURONXLA)
-    exported, derived = seen(launch("rank_35", node, cwd=tmp_path, PJRT_DEVICE=None, PYTHONPATH=path))
+    return seen(launch("rank_35", node, cwd=node, PJRT_DEVICE=None, PYTHONPATH=path))
+
+
+def test_a_loader_worker_can_import_torch_xla(rank_35):
+    assert rank_35["deriving_again"] == "ValueError", "which is what the worker must be spared"
+    assert rank_35["loaded"] == [0] and rank_35["after_loading"] == rank_35["derived"]
+
+
+def test_torch_xla_derives_rank_35_of_64_from_the_exported_environment(rank_35):
+    exported, derived = rank_35["exported"], rank_35["derived"]
     expected = {
         "NEURON_PJRT_PROCESS_INDEX": "35",
         "NEURON_PJRT_WORLD_SIZE": "64",
@@ -56,8 +66,10 @@ def test_precompile_extracts_every_graph_of_the_real_run_and_writes_nothing(tmp_
     words += " --momentum 0.9 --lr 0.01 --schedule cosine --cacheset odd"
     path = nodes.search_path(nodes.XLA, nodes.LIBNEURONXLA)
     variables = {"PJRT_DEVICE": None, "PYTHONPATH": path, "XDG_CACHE_HOME": tmp_path, **compiler(tmp_path)}
+    variables["XLA_DISABLE_FUNCTIONALIZATION"] = None  # the stand-in, like Neuron, would make it 1
     output = launch("precompiling", node, *words.split(), cwd=work, **variables)
     assert seen(output) == dict.fromkeys(["ddp", "zero1", "fsdp"], {"written": [], "missed": 0})
+    assert "split gave [[[0, 1, 2, 3], [6, 7, 8, 9]], [[4], [10]], [[5], [11]]]" in output
     call = f"--command compile true cache={tmp_path}/hpcddp/neuron/odd/{os.uname().nodename} run= cores="
     assert (tmp_path / "compiler.log").read_text().splitlines() == [call] * 3
     assert "torch-neuronx 2.9.0.2.13.26312 is the XLA stack" in output

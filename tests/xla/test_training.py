@@ -1,5 +1,7 @@
 """The xla backend, through hpcddp's own rendezvous, against plain PyTorch on the CPU."""
 
+import os
+
 import h5py
 import pytest
 import torch
@@ -172,6 +174,17 @@ def test_a_step_is_one_execution_of_a_graph_that_is_already_compiled(train, monk
     assert costs[3:] == [(0, 1)] * 7
     assert evaluated[0] <= 1 and evaluated[1] == 1 + 3, "the short last batch is padded to the shape of the others"
     assert set(metrics.executed_fallback_ops()) <= {"aten::_local_scalar_dense"}
+
+
+def test_split_by_sizes_is_right_or_the_run_warns(train):
+    """`make test-xla` runs this with XLA_DISABLE_FUNCTIONALIZATION at 0 and at 1."""
+    train(f"--workload tests.xla.models:Fused --steps 3 {SGD} --eval-every 0")
+    model = oracle.train(models.Fused(), 3, 8, oracle.sgd())[0]
+    right = oracle.largest_gap(hpcddp.load_weights(train.out), model) < 1e-6
+    warned = "XLA_DISABLE_FUNCTIONALIZATION=1 makes" in train.output
+    assert (right, warned) == (
+        (False, True) if os.environ.get("XLA_DISABLE_FUNCTIONALIZATION") == "1" else (True, False)
+    )
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ def init():
 
     if os.environ.get("PJRT_DEVICE") != "NEURON":
         raise RuntimeError("torch_neuronx stand-in: PJRT_DEVICE=NEURON must be set before torch_xla is imported")
+    os.environ.setdefault("XLA_DISABLE_FUNCTIONALIZATION", "1")
     neuron.set_envvar_defaults()
     neuron.configure_pjrt_environment()
     os.environ["PJRT_DEVICE"] = "CPU"
