@@ -140,7 +140,9 @@ def _csv_rows(file: IO[str], path: Path, columns: Collection[str]) -> Iterator[t
         delimiter = max(headers, key=lambda delimiter: sum(name in columns for name in headers[delimiter]))
         header = headers[delimiter]
         _require_columns(f"{path}, line {line}", header, columns)
-        rows = csv.reader(itertools.chain([first], file), delimiter=delimiter, strict=True)
+        # A leading space is part of a completion, unless the header shows that it comes with every separator.
+        spaced = first.count(f"{delimiter} ") == first.count(delimiter) > 0
+        rows = csv.reader(itertools.chain([first], file), delimiter=delimiter, skipinitialspace=spaced, strict=True)
         for number, row in enumerate(rows):
             if number and any(cell.strip() for cell in row):
                 if len(row) < len(header) or any(row[len(header) :]):

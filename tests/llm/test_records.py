@@ -61,6 +61,11 @@ def test_every_form_of_file_gives_the_same_records(base, name, monkeypatch):
     assert texts_of(unpacked(base, name)) == EXPECTED
 
 
+def test_a_space_after_every_separator_is_not_text(base):
+    Path("a.csv").write_text('prompt, completion\nthe quick, " brown"\n')
+    assert texts_of(unpacked(base, "a.csv")) == [EXPECTED[1]]
+
+
 def test_folders_patterns_and_commas_name_each_file_once(base):
     Path("parts/deep").mkdir(parents=True)
     for record, name in zip(MIXED, ["first.jsonl", "parts/a.jsonl", "parts/deep/b.jsonl"]):
