@@ -120,19 +120,19 @@ class Scaling(nn.Module):
 
     mean: Tensor
     std: Tensor
-    origin: Tensor | None
 
     def __init__(self, scale: Scale) -> None:
         super().__init__()
         self.register_buffer("mean", scale.mean.clone())
         self.register_buffer("std", scale.std.clone())
-        self.register_buffer("origin", None if scale.origin is None else scale.origin.clone(), persistent=False)
+        # No buffer, since a checkpoint holds every buffer, and earlier ones lack this.
+        self.origin = None if scale.origin is None else scale.origin.tolist()
         if scale.remainder is not None:
             self.register_buffer("remainder", scale.remainder.clone())
 
     def centre(self) -> Tensor:
         """The part of the mean that the data set has not already taken off."""
-        return self.mean if self.origin is None else self.mean - self.origin
+        return self.mean if self.origin is None else self.mean - self.mean.new_tensor(self.origin)
 
 
 class Standardize(Scaling):

@@ -196,7 +196,7 @@ def test_a_column_far_from_zero_keeps_its_variation(offset, dtype):
 
 def test_centring_adds_nothing_that_an_earlier_checkpoint_lacks():
     save(x=10 * X + [1.7e9, 0, 0, 0], y=Y)
-    assert list(Arrays("data.h5").model().input.standardize.state_dict()) == ["mean", "std"]
+    assert list(dict(Arrays("data.h5").model().input.standardize.named_buffers())) == ["mean", "std"]
 
 
 def test_a_column_too_small_for_float32_is_refused():
