@@ -17,9 +17,11 @@ import hpcddp
 from benchmarks.turns import pin
 from benchmarks.workloads import Linears
 from hpcddp.checkpointing.saving import Saver
-from hpcddp.checks.engine_checks import EngineChecks
+from hpcddp.checks.engine_subject import EngineSubject
+from hpcddp.checks.monitor import Monitor
 from hpcddp.cli import main
 from hpcddp.config.options import Options
+from hpcddp.config.settings import CheckConfig
 from hpcddp.launch.launchers import detect
 from hpcddp.record import Record
 from hpcddp.tensors.digests import fingerprint
@@ -43,12 +45,12 @@ def interleave(world, contenders, rounds, after=lambda: None):
 
 def checked_engine(world, model, optimizer):
     engine = hpcddp.parallelize(world, model, loss=nn.functional.mse_loss, optimizer=optimizer)
-    return engine, EngineChecks(Record(world.job, "cpu", "ddp"), engine._strategy, 1, 0).checker
+    return engine, Monitor(Record(world.job, "cpu", "ddp"), EngineSubject(engine), CheckConfig())
 
 
 def check(world):
     """200 MB of weights."""
-    engine, checker = checked_engine(
+    engine, monitor = checked_engine(
         world, Linears(1024, 48).model(), lambda model: torch.optim.SGD(model.parameters())
     )
     state = engine.model.state_dict()
@@ -66,24 +68,24 @@ def check(world):
         dist.all_gather(everyone, own)
         assert all(torch.equal(own, each) for each in everyone)
 
-    contenders = {"ours": lambda: checker.check(1), "pass": lambda: [each.sum() for each in state.values()]}
+    contenders = {"ours": lambda: monitor.check_now(), "pass": lambda: [each.sum() for each in state.values()]}
     return interleave(world, contenders | {"sha1": sha1, "save": save_and_compare}, 21)
 
 
 def checkpoint(world):
     """1 GB of weights and Adam's state."""
-    engine, checker = checked_engine(
+    engine, monitor = checked_engine(
         world, Linears(2048, 20).model(), lambda model: torch.optim.Adam(model.parameters())
     )
     engine.forward_backward(torch.randn(2, 2048), torch.randn(2, 2048))
     engine.step()
-    saver = Saver(engine._strategy, Path("checkpoints").absolute(), 1)
+    saver = Saver(engine, Path("checkpoints").absolute(), 1)
     publishing = []
 
     def ours():
         engine.skip()
-        checker.check(engine.steps)
-        checker.check_devices(engine.steps)
+        monitor.check_now()
+        monitor.check_devices()
         saver.begin({}, overlap=True)
 
     def finish_writing():

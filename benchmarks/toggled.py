@@ -7,7 +7,6 @@ the number of pairs of blocks, then the options. Rank 0 prints the blocks' secon
 import json
 import sys
 import time
-from dataclasses import replace
 from itertools import pairwise
 
 from benchmarks.turns import pin
@@ -27,10 +26,10 @@ if __name__ == "__main__":
 
     def toggling(trainer, *arguments, **keywords):
         number, inside = divmod(trainer.engine.steps, block)
-        interval = trainer.checker.interval
+        interval = trainer.monitor.interval
         if not inside:
             marks.append((time.perf_counter(), interval.steps))
-            trainer.options = replace(trainer.options, compare_params=number % 2 == 0)
+            trainer.monitor.enabled = number % 2 == 0
             if number and number % 2 == 0:  # as if the unchecked block had not been
                 interval._last += block
                 interval._resumed += marks[-1][0] - marks[-2][0]

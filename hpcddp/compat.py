@@ -8,6 +8,8 @@ import sys
 import traceback
 import weakref
 from collections.abc import Callable
+from functools import cache
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 import torch
@@ -92,11 +94,22 @@ def written_arguments(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[
 # Modules.
 
 
-def plain_name(name: str) -> str:
+def plain_name(name: str, keep: str = "") -> str:
     """A tensor's name without the wrappers of torch.compile, activation checkpointing and FSDP."""
     for wrapper in _WRAPPERS:
-        name = name.replace(wrapper, "")
+        name = name if wrapper == keep else name.replace(wrapper, "")
     return name
+
+
+def is_initialised(module: nn.Module) -> bool:
+    """Whether `Module.__init__` has run."""
+    return "_modules" in vars(module)
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """The module that `torch.compile` wrapped, or this one."""
+    original = module._modules.get("_orig_mod")
+    return module if original is None else original
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
@@ -135,6 +148,26 @@ def step_hooks(optimizer: Optimizer) -> tuple[Hooks, Hooks]:
     return optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
 
 
+@cache
+def _step_wrapper() -> CodeType:
+    return Optimizer.profile_hook_step(lambda: None).__code__
+
+
+def optimizers_in_step() -> list[Optimizer]:
+    """The optimizers whose `step()` this thread is inside, innermost first.
+
+    The stack is read, and no depth is counted, so that an exception inside a step leaves nothing behind.
+    """
+    wrapper, found = _step_wrapper(), []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        # torch.compile runs a copy of the code, under the same name.
+        if frame.f_code.co_name == wrapper.co_name and frame.f_code.co_filename == wrapper.co_filename:
+            found.append(frame.f_locals["self"])
+        frame = frame.f_back
+    return found
+
+
 def mark_stepped(optimizer: Optimizer) -> None:
     """Keep a scheduler from warning that this optimizer, in whose place another steps, has not stepped."""
     vars(optimizer)["_opt_called"] = True
@@ -152,6 +185,16 @@ def zero_redundancy_optimizer() -> Any:
 
 
 # DistributedDataParallel and FSDP.
+
+
+def collectives_run(group: Any) -> int:
+    """How many collectives a gloo group has been given."""
+    return int(group._get_sequence_number_for_group())
+
+
+def functional_collectives() -> ModuleType | None:
+    """The module of the collectives that return their result, if anyone has imported it."""
+    return sys.modules.get("torch.distributed._functional_collectives")
 
 
 def without_buffer_sync() -> dict[str, Any]:
@@ -184,10 +227,22 @@ def implicit_replication() -> Any:
 
 def shard_of(tensor: Any) -> Tensor:
     """A DTensor's own local tensor, without an operator; or a plain tensor itself."""
-    return tensor._local_tensor if is_dtensor(tensor) else tensor  # type: ignore[no-any-return]
+    return tensor._local_tensor if is_dtensor(tensor) else tensor
 
 
 def raised_by_dtensor(error: BaseException) -> bool:
     """Whether DTensor's dispatch raised it, which has no exception class of its own."""
     frames = traceback.walk_tb(error.__traceback__)
     return any(frame.f_globals.get("__name__", "").startswith("torch.distributed.tensor") for frame, _ in frames)
+
+
+def all_gather_single(output: Tensor, own: Tensor, group: Any = None) -> None:
+    """Called all_gather_into_tensor before torch 2.13."""
+    dist: Any = torch.distributed
+    (getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor)(output, own, group=group)
+
+
+def reduce_scatter_single(output: Tensor, whole: Tensor, group: Any = None) -> None:
+    """Called reduce_scatter_tensor before torch 2.13."""
+    dist: Any = torch.distributed
+    (getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor)(output, whole, group=group)

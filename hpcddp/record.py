@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hpcddp.errors import EXIT_CRASH, EXIT_PARITY, EXIT_STALL, Finding, HpcddpError
+from hpcddp.errors import EXIT_CRASH, EXIT_PARITY, EXIT_STALL, Finding, HpcddpError, counted, format_bytes
 from hpcddp.launch import exits
 from hpcddp.launch.failures import Failure
 from hpcddp.launch.job import Job
@@ -39,6 +39,7 @@ class Record:
         self.folder: runs.RunFolder | None = None  # rank 0's
         self._result = Result(world_size=job.size, nodes=len(job.topology.nodes), backend=backend, strategy=strategy)
         self._live: dict[str, Any] | None = None
+        self._claims: dict[str, str] = {}
         self._changing = threading.RLock()  # never held while writing, since the file system may be what has stalled
         self._writing = threading.Lock()
         self.shown_path = Path()  # as the user wrote it
@@ -122,9 +123,10 @@ class Record:
             checks = self._result.checks
             self._update(checks={**checks, name: replace(checks.get(name, CheckStatus()), **changes)})
 
-    def enable_check(self, name: str) -> None:
-        """List a check as on. Until it compares something, it has not passed."""
+    def enable_check(self, name: str, claim: str) -> None:
+        """List a check as on. Until it compares something, it has not passed. `claim` is what passing means."""
         with self._changing:
+            self._claims[name] = claim
             if self._result.checks.get(name, CheckStatus()).status == "off":
                 self._update_check(name, status="not_applicable", note="no step was checked")
 
@@ -163,9 +165,23 @@ class Record:
 
     def clear_findings(self, verified_step: int) -> None:
         """The run goes on after all, from a step that had passed its checks."""
-        self._update(status=None, exit_status=None, findings=(), suspect_hosts=(), last_verified_step=verified_step)
+        self._update(status=None, exit_status=None, findings=(), suspect_hosts=())
+        self._update(steps=verified_step, last_verified_step=verified_step)
         if self.folder is not None:
             self.folder.withdraw_result()
+
+    def show_checks(self) -> None:
+        """Print a line for each check that was on."""
+        width = max(10, *(len(name) + 1 for name in self._result.checks))
+        for name, check in self._result.checks.items():
+            if check.status == "passed":
+                amount = f"{counted(check.tensors, 'tensor')} ({format_bytes(check.bytes)})"
+                text = f"{name:<{width}}passed: {amount} {self._claims[name]} at {counted(check.steps, 'step')}"
+                log.info(f"{text}; {check.note}" if check.note else text)
+            elif check.status == "not_applicable":
+                log.info(f"{name:<{width}}not applicable: {check.note}")
+        if not self._claims:
+            log.info("parity    off: nothing was checked")
 
     def _write(self, folder: runs.RunFolder | None) -> None:
         if folder is None or not self._started:

@@ -1,68 +1,110 @@
-"""Capturing, in someone else's loop, each rank's gradients before their reduction."""
+"""What must be noted in someone else's loop before any optimizer has stepped, and so before tensors have names.
 
-from collections.abc import Callable, Iterable
+Everything is kept by tensor or module, and weakly, so that it goes when the script drops its model.
+"""
+
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
-from hpcddp.checks.reduction.checksum import ReductionAudit
-from hpcddp.launch.job import Job
-from hpcddp.tensors.placement import GradientHooks, is_dtensor
+from hpcddp.checks.reduction.capture import GradientSum, totals_of
+from hpcddp.checks.subject import OwnGradients
+from hpcddp.compat import is_dtensor
+from hpcddp.tensors.digests import digests_of
+from hpcddp.tensors.gradient_hooks import GradientHooks
+from hpcddp.tensors.layout import Layout
+from hpcddp.tensors.nested import map_leaves
+from hpcddp.tensors.placement import LocalTensor
 
 
-class GradientCapture:
-    """It keeps gradients by parameter, since backward may run before any optimizer has told it their names."""
+@dataclass
+class _Watched:
+    gradients: GradientSum = field(default_factory=GradientSum)
+    wanted: Callable[[], bool] | None = None  # until its optimizer says otherwise, always
 
-    def __init__(self, job: Job) -> None:
-        self._store = ReductionAudit(job, {})
-        self._store.armed = True
-        self._parameters: dict[str, Tensor] = {}
-        self._hooks: list[GradientHooks] = []
-        self._wanted: dict[str, Callable[[], bool]] = {}
 
-    def attach(self, model: nn.Module, parameters: Iterable[Tensor]) -> None:
-        fresh = {
-            str(id(each)): each for each in parameters if each.requires_grad and str(id(each)) not in self._parameters
-        }
-        if fresh:
-            self._parameters |= fresh
-            self._hooks.append(GradientHooks(model, fresh.items(), self._seen))
+class ScriptCapture:
+    """Buffers' first digests and, for the audit, each model's inputs and this rank's own gradients."""
+
+    def __init__(self, audit: bool) -> None:
+        self.audit = audit
+        self.initial_buffers = WeakIdKeyDictionary()
+        self.inputs = WeakIdKeyDictionary()  # each outermost module's last training input
+        self._watched = WeakIdKeyDictionary()
+        self._hooks: weakref.WeakSet[GradientHooks] = weakref.WeakSet()  # their parameters keep them alive
+
+    def meet(self, model: nn.Module) -> None:
+        """Call before the model's first forward pass."""
+        ready = [buffer for buffer in model.buffers() if not buffer.is_meta and not nn.parameter.is_lazy(buffer)]
+        new = [buffer for buffer in ready if buffer not in self.initial_buffers]
+        for buffer, digest in zip(new, digests_of(new)):
+            self.initial_buffers[buffer] = digest
+        self.hook(model, model.parameters())
+
+    def note_inputs(self, model: nn.Module, inputs: Any) -> None:
+        """Call before each forward pass that trains."""
+        if self.audit:
+            self.inputs[model] = map_leaves(Tensor.detach, inputs)
+
+    def hook(self, model: nn.Module, parameters: Iterable[Tensor]) -> None:
+        """Begin to copy the gradients of those parameters that are trainable and not hooked yet."""
+        if not self.audit:
+            return
+        trainable = [found for found in parameters if found.requires_grad and not nn.parameter.is_lazy(found)]
+        new = {str(id(parameter)): parameter for parameter in trainable if parameter not in self._watched}
+        for parameter in new.values():
+            self._watched[parameter] = _Watched()
+        if new:
+            self._hooks.add(GradientHooks(model, new.items(), lambda key, *seen: self._add(new[key], *seen)))
 
     def only_when(self, parameters: Iterable[Tensor], wanted: Callable[[], bool]) -> None:
-        self._wanted |= {str(id(each)): wanted for each in parameters}
+        """Spare the copies at steps that will not be checked."""
+        for parameter in parameters:
+            if parameter in self._watched:
+                self._watched[parameter].wanted = wanted
 
-    def _seen(self, key: str, computing: Tensor, gradient: Tensor) -> None:
+    def _add(self, parameter: Tensor, computing: Tensor, gradient: Tensor | None) -> None:
         """Mirror what autograd is about to do to `.grad`, since zero_grad() has no hook."""
-        if key in self._wanted and not self._wanted[key]():
+        watched: _Watched = self._watched[parameter]
+        if gradient is None or (watched.wanted is not None and not watched.wanted()):
             return
-        store, owner = self._store, self._parameters[key]
-        before = owner.grad
+        before = parameter.grad
         if before is None and computing.grad is None:
-            self._drop(key)
+            watched.gradients.clear()
         elif before is not None and not is_dtensor(before):
             if not before.to_dense().any():
-                self._drop(key)
-            elif key not in store.local:  # left from before the last step
-                store.capture(key, before)
-        store.capture(key, gradient)
+                watched.gradients.clear()
+            elif not watched.gradients.passes:  # left from before the last step
+                watched.gradients.add(before)
+        watched.gradients.add(gradient)
 
-    def _drop(self, key: str) -> None:
-        self._store.passes.pop(key, None)
-        self._store.local.pop(key, None)
-
-    def take(self, parameters: dict[str, Tensor]) -> tuple[dict[str, Tensor], set[str], int, float]:
-        """The gradients since the last step, the names that were tapped, the backward passes and the seconds spent."""
-        names = {str(id(each)): name for name, each in parameters.items()}
-        passes = max((self._store.passes.get(key, 1) for key in names), default=1)
-        local = {
-            names[key]: each
-            for key, each in self._store.local.items()
-            if key in names and parameters[names[key]].grad is not None
-        }
-        for key in names:
-            self._drop(key)
-        seconds, self._store.seconds = self._store.seconds, 0.0
-        return local, {name for key, name in names.items() if key in self._parameters}, passes, seconds
+    def take(self, parameters: Mapping[str, Tensor], rank: int) -> OwnGradients:
+        """Hand over the gradients since the last step."""
+        sums = {}
+        for name, parameter in parameters.items():
+            if parameter in self._watched:
+                watched = self._watched[parameter]
+                sums[name], watched.gradients = watched.gradients, GradientSum()
+        this_rank = Layout(range(rank, rank + 1))
+        tensors = [
+            LocalTensor("local_grads", name, total, this_rank)
+            for name, total in totals_of(sums).items()
+            if parameters[name].grad is not None
+        ]
+        return OwnGradients(
+            tensors,
+            count=1,
+            factor=None,
+            passes=max([1, *(found.passes for found in sums.values())]),
+            seconds=sum(found.seconds for found in sums.values()),
+            left_out={name: "its gradient was not captured" for name in parameters if name not in sums},
+        )
 
     def remove(self) -> None:
-        for hooks in self._hooks:
+        """Take the hooks off."""
+        for hooks in list(self._hooks):
             hooks.remove()

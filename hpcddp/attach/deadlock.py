@@ -23,9 +23,10 @@ class DeadlockGuard:
         self._meetings = 0
         self._done = threading.Event()
         if self._job.rank == 0 and self._job.size > 1:
-            threading.Thread(target=self._keep_watch, name="hpcddp-lockstep", daemon=True).start()
+            threading.Thread(target=self._keep_watch, name="hpcddp-deadlock", daemon=True).start()
 
     def all_arrive(self, seconds: float) -> bool:
+        """Whether all ranks make this call within that time."""
         key, size = str(self._meetings), self._job.size
         if self._store.add(key, 1) == size:
             self._store.set(f"{key}/complete", "")
@@ -48,6 +49,7 @@ class DeadlockGuard:
         self.close()
 
     def close(self) -> None:
+        """Stop looking for a deadlock."""
         self._done.set()
 
     def _keep_watch(self) -> None:
@@ -66,8 +68,8 @@ class DeadlockGuard:
     def _judge(self, statuses: list[Any]) -> None:
         """Nobody can move. End the job if a rank that has left, or a check, is the reason."""
         job, record = self._job, self._record
-        finished = [rank for rank, each in enumerate(statuses) if each["phase"] == "finished"]
-        checking = [rank for rank, each in enumerate(statuses) if each["phase"] == "parity check"]
+        finished = [rank for rank, status in enumerate(statuses) if status["phase"] == "finished"]
+        checking = [rank for rank, status in enumerate(statuses) if status["phase"] == "parity check"]
         if 0 < len(finished) < job.size:
             host = job.topology.hosts[finished[0]]
             message = (

@@ -1,79 +1,71 @@
-"""Checks on every optimizer of a script, through torch's global hooks."""
+"""A monitor on every optimizer of a script, through torch's hooks."""
 
-import sys
+import gc
 import warnings
 import weakref
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, cast
 
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
 from hpcddp.attach import deadlock
+from hpcddp.attach.capture import ScriptCapture
 from hpcddp.attach.discovery import models_of
-from hpcddp.attach.loop import Loop, Settings, settle
+from hpcddp.attach.no_gradients import NoGradientsCheck
+from hpcddp.attach.subject import ScriptSubject
+from hpcddp.checks.monitor import Monitor
+from hpcddp.compat import optimizers_in_step
+from hpcddp.config.settings import CheckConfig
 from hpcddp.errors import ParityError
 from hpcddp.launch.logs import log
 from hpcddp.record import Record
 
 
-def is_inner_step(only: Optimizer | None = None) -> bool:
-    """Whether the step hook that calls this runs inside another step, of `only` if that is given.
-
-    Under ZeRO the inner optimizer's step ends while healthy ranks still differ. The stack is read, and no depth is
-    counted, so that an exception inside a step cannot turn the checks off.
-    """
-    frame: Any = sys._getframe(1)
-    steps = 0
-    while frame is not None:
-        if frame.f_code.co_name == "wrapper" and frame.f_code.co_filename.endswith("optim/optimizer.py"):
-            steps += only is None or frame.f_locals.get("self") is only
-        frame = frame.f_back
-    return steps > 1
-
-
 class ScriptHooks:
-    def __init__(self, record: Record, settings: Settings) -> None:
-        self._record, self._job, self._settings = record, record.job, settings
+    """Every rank must step each optimizer together."""
+
+    def __init__(self, record: Record, config: CheckConfig) -> None:
+        self._record, self._job, self._config = record, record.job, config
+        self._capture = ScriptCapture(config.audit)
         self._deadlock_guard = deadlock.DeadlockGuard(record)
-        self._loops: dict[int, Loop] = {}
+        self._monitors: weakref.WeakKeyDictionary[Optimizer, Monitor] = weakref.WeakKeyDictionary()
+        self._held: list[Monitor] = []  # those whose model and optimizer are kept alive, in an order that ranks share
         self._unshared: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._outermost: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
-        self._handles: list[Any] = []
+        self._handles: list[RemovableHandle] = []
+        self._only: Optimizer | None = None
         self.failure: ParityError | None = None  # kept, since a script may catch it and go on
 
     def attach_everywhere(self) -> None:
+        """Check every optimizer that this process will step."""
         warnings.filterwarnings("ignore", ".*when there are global hooks on modules")
         self._handles += [
             register_module_forward_pre_hook(self._before_forward),
-            register_optimizer_step_pre_hook(
-                lambda optimizer, *_: None if is_inner_step() else self._before_step(optimizer)
-            ),
-            register_optimizer_step_post_hook(
-                lambda optimizer, *_: None if is_inner_step() else self._after_step(optimizer)
-            ),
+            register_optimizer_step_pre_hook(self._before_step),
+            register_optimizer_step_post_hook(self._after_step),
         ]
 
     def attach_to(self, model: nn.Module, optimizer: Optimizer) -> None:
+        """Check this optimizer alone. Every rank must call it."""
+        self._only = optimizer
         self._meet(model)
-        self._add_loop([model], optimizer)
+        self._add_monitor([model], optimizer)
         self._handles += [
             model.register_forward_pre_hook(self._before_forward),
-            optimizer.register_step_pre_hook(
-                lambda *_: None if is_inner_step(optimizer) else self._before_step(optimizer)
-            ),
-            optimizer.register_step_post_hook(
-                lambda *_: None if is_inner_step(optimizer) else self._after_step(optimizer)
-            ),
+            optimizer.register_step_pre_hook(self._before_step),
+            optimizer.register_step_post_hook(self._after_step),
         ]
 
     def _meet(self, model: nn.Module) -> None:
         self._outermost.update(dict.fromkeys(model.modules(), False))
         self._outermost[model] = True
-        self._settings.meet(model)
+        self._capture.meet(model)
 
     def _before_forward(self, module: nn.Module, inputs: Any) -> None:
         if torch.compiler.is_compiling() or type(module).__hash__ is None:
@@ -83,62 +75,119 @@ class ScriptHooks:
         if self._outermost[module]:
             self._job.progress.mark("the script's own code")
             if torch.is_grad_enabled():
-                self._settings.note_inputs(module, inputs)
+                self._capture.note_inputs(module, inputs)
 
-    def _add_loop(self, models: Sequence[nn.Module], optimizer: Optimizer) -> None:
-        loop = self._loops[id(optimizer)] = Loop(self._record, models, optimizer, self._settings)
-        if len(self._loops) == 1:
-            self._record.set_strategy(loop.holdings.strategy)
+    def _add_monitor(self, models: Sequence[nn.Module], optimizer: Optimizer) -> None:
+        subject = ScriptSubject(self._job, models, optimizer, self._capture)
+        monitor = Monitor(self._record, subject, self._config, [NoGradientsCheck(subject, self._config)])
+        if not self._held:
+            self._record.set_strategy(subject.held.strategy)
+        self._monitors[optimizer] = monitor
+        self._held.append(monitor)
+        self._capture.only_when(subject.held.trained().values(), lambda: monitor.is_due(subject.steps + 1))
 
-    def _before_step(self, optimizer: Optimizer) -> None:
-        if id(optimizer) not in self._loops and optimizer not in self._unshared and self.failure is None:
-            self._job.progress.mark("waiting for the other ranks' first step")
-            if self._deadlock_guard.all_arrive(deadlock.MEETING_SECONDS):
-                self._job.progress.mark("parity check")
-                self._add_loop(models_of(optimizer), optimizer)
-            else:
-                self._unshared.add(optimizer)
-                log.error(
-                    f"rank {self._job.rank} steps a {type(optimizer).__name__} that not all ranks do, so "
-                    "it is not checked."
-                )
-        self._call(optimizer, Loop.before_step)
+    def _largest(self) -> Monitor | None:
+        """Of the models that were trained, the one that model.h5 will hold."""
+        trained = [monitor for monitor in self._held if monitor.subject.steps]
+        if not trained:
+            return None
+        sizes = [sum(weight.numel() for weight in _subject(monitor).held.parameters.values()) for monitor in trained]
+        return trained[cast(int, self._job.channel.broadcast(sizes.index(max(sizes))))]
 
-    def _after_step(self, optimizer: Optimizer) -> None:
-        self._call(optimizer, Loop.after_step)
+    def _release_earlier(self) -> None:
+        """A new optimizer may mean that the script is done with the others, as at each fold of a cross-validation.
 
-    def _call(self, optimizer: Optimizer, method: Any) -> None:
-        if self.failure is None and (loop := self._loops.get(id(optimizer))) is not None:
-            try:
-                method(loop)
-            except ParityError as error:
-                self.failure = error
-                raise
+        Their last steps are checked now, and all but the largest are left for the script to keep or drop.
+        """
+        largest = self._largest()
+        earlier = [monitor for monitor in self._held if monitor is not largest and monitor.subject.steps]
+        for monitor in earlier:
+            monitor.check_last_step()
+            _subject(monitor).release()
+            self._held.remove(monitor)
+        if earlier:
+            gc.collect()  # a parameter and its hooks form a cycle
 
-    def detach(self) -> None:
+    def _meet_optimizer(self, optimizer: Optimizer) -> None:
+        self._job.progress.mark("waiting for the other ranks' first step")
+        if self._deadlock_guard.all_arrive(deadlock.MEETING_SECONDS):
+            self._job.progress.mark("parity check")
+            self._release_earlier()
+            self._add_monitor(models_of(optimizer), optimizer)
+        else:
+            self._unshared.add(optimizer)
+            kind = type(optimizer).__name__
+            log.error(f"rank {self._job.rank} steps a {kind} that not all ranks do, so it is not checked.")
+
+    def _is_left_alone(self, optimizer: Optimizer) -> bool:
+        if self.failure is not None or optimizer in self._unshared:
+            return True
+        if getattr(optimizer, "found_inf", None):  # a gradient scaler lets a fused optimizer skip the step from inside
+            return True
+        # Under ZeRO an inner optimizer's step ends while healthy ranks still differ.
+        stepping = [found for found in optimizers_in_step() if self._only is None or found is self._only]
+        return len(stepping) > 1
+
+    @contextmanager
+    def _keeping_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except ParityError as error:
+            self.failure = error
+            raise
+
+    def _before_step(self, optimizer: Optimizer, *_: object) -> None:
+        if self._is_left_alone(optimizer):
+            return
+        with self._keeping_failure():
+            if optimizer not in self._monitors:
+                self._meet_optimizer(optimizer)
+            monitor = self._monitors.get(optimizer)
+            if monitor is None:
+                return
+            step = monitor.subject.steps + 1
+            if monitor not in self._held:
+                self._job.progress.mark("parity check", step)
+                _subject(monitor).hold(models_of(optimizer), optimizer)
+                self._held.append(monitor)
+            if monitor.is_due(step):
+                self._job.progress.mark("parity check", step)
+            monitor.before_step()
+            monitor.on_gradients()
+            if monitor.agreed_at is None:
+                monitor.check_start()
+
+    def _after_step(self, optimizer: Optimizer, *_: object) -> None:
+        monitor = self._monitors.get(optimizer)
+        if monitor is None or self._is_left_alone(optimizer):
+            return
+        _subject(monitor).count_step()
+        with self._keeping_failure():
+            monitor.after_step()
+        self._job.progress.mark("the script's own code", monitor.subject.steps + 1)
+
+    def _detach(self) -> None:
         for handle in self._handles:
             handle.remove()
-        if self._settings.gradient_capture is not None:
-            self._settings.gradient_capture.remove()
+        self._capture.remove()
 
     def abandon(self) -> None:
-        self.detach()
+        """Stop checking, without waiting for any other rank."""
+        self._detach()
         self._deadlock_guard.close()
 
-    def finish(self, snapshot: bool) -> None:
-        """Check the last step if it is still there to check, and write the largest model. Every rank must call it."""
-        self.detach()
+    def finish(self) -> None:
+        """Check each optimizer's last step, and write the largest model. Every rank must call it."""
+        self._detach()
         self._deadlock_guard.finish()
-        if self.failure is not None:
+        largest = self._largest() if self.failure is None else None
+        if largest is None:
             return
-        loops = [loop for loop in self._loops.values() if loop.steps]
-        for loop in loops:
-            settle(loop.checker)
-            if loop.checked_at != loop.steps and not self._job.channel.any(not loop.untouched()):
-                loop.checker.check(loop.steps, gradients=False)  # a later backward may have left them unreduced
-        if loops and self._record.path is not None:
-            sizes = [sum(each.numel() for each in loop.holdings.parameters.values()) for loop in loops]
-            main = loops[self._job.channel.broadcast(sizes.index(max(sizes)))]
-            if snapshot:
-                main.checker.snapshot(main.steps)
-            main.checker.write_model(main.steps)
+        for monitor in self._held:
+            if monitor.subject.steps:
+                monitor.check_last_step()
+        largest.finish()
+
+
+def _subject(monitor: Monitor) -> ScriptSubject:
+    return cast(ScriptSubject, monitor.subject)

@@ -15,10 +15,8 @@ from hpcddp.config.options import (
     DEFAULT_STALL_TIMEOUT,
     SCRIPT_OPTIONS,
     Options,
-    parse_interval,
-    parse_patterns,
-    parse_size,
 )
+from hpcddp.config.settings import CheckConfig
 from hpcddp.errors import UsageError
 from hpcddp.launch.job import Job
 from hpcddp.launch.logs import log
@@ -69,32 +67,25 @@ def run_script(job: Job, options: Options, argv: list[str], is_module: bool) -> 
     with _as_main(argv, os.getcwd() if is_module else str(Path(argv[0]).resolve().parent)):
         job.channel.together(lambda: _check_exists(argv[0], is_module))
         choice = choose_backend(job, options)
+        config = CheckConfig.from_options(options)
         record = Record(job, choice.name, "unknown")
-        garbage = choice.on_neuron and extracting_graphs()
-        if not garbage:
+        extracting = choice.on_neuron and extracting_graphs()
+        if not extracting:
             record.claim(options.out)
             record.start("run", {name: getattr(options, name) for name in SCRIPT_OPTIONS}, {"script": argv[0]})
         with job.starting(options.startup_timeout), importing():
             job.progress.mark("importing torch", 0)
-            from hpcddp.attach.capture import GradientCapture
             from hpcddp.attach.hooks import ScriptHooks
-            from hpcddp.attach.loop import Settings
             from hpcddp.backends import mpi_group
-            from hpcddp.checks.checker import enable, verdict
+            from hpcddp.checks.monitor import enable_checks
 
             over_mpi = job.channel.name == "mpi"
             if over_mpi:
                 mpi_group.register(job.channel.crowded)
-            limit, ignore = parse_size(options.snapshot_limit), parse_patterns(options.ignore_tensors)
-            script_hooks = ScriptHooks(
-                record,
-                Settings(
-                    parse_interval(options.parity_every), limit, ignore, GradientCapture(job) if options.audit else None
-                ),
-            )
+            script_hooks = ScriptHooks(record, config)
             job.channel.barrier()
-        if options.compare_params and not garbage:
-            enable(record, "replicas", "finite", *["reduction"] * options.audit)
+        if config.enabled and not extracting:
+            enable_checks(record, config)
             script_hooks.attach_everywhere()
         timeout = DEFAULT_STALL_TIMEOUT if options.stall_timeout is None else options.stall_timeout
         job.progress.mark("the script's own code", 1)
@@ -105,13 +96,14 @@ def run_script(job: Job, options: Options, argv: list[str], is_module: bool) -> 
             except BaseException as error:
                 script_hooks.abandon()
                 raise script_hooks.failure or error  # noqa: B904  # whatever the script made of a parity failure
-            script_hooks.finish(snapshot=not options.cleanup)
+            script_hooks.finish()
     if script_hooks.failure is not None:
         raise script_hooks.failure
-    if options.compare_params and not garbage and not record.result.steps:
-        log.warning("no step was checked: the script never called step() on a torch.optim optimizer on all ranks.")
-    for line in [] if garbage else [*verdict(record.result), f"done: {record.shown_path}"]:
-        log.info(line)
+    if not extracting:
+        if config.enabled and not record.result.steps:
+            log.warning("no step was checked: the script never called step() on a torch.optim optimizer on all ranks.")
+        record.show_checks()
+        log.info(f"done: {record.shown_path}")
     record.finish(0)
     job.channel.barrier()
     return 0

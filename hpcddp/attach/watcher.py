@@ -1,38 +1,44 @@
 """`watch` and `check_parity`, for those who write their own loop."""
 
 import os
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from types import TracebackType
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
-from hpcddp.attach.capture import GradientCapture
-from hpcddp.attach.discovery import ScriptTensors
+from hpcddp.attach.capture import ScriptCapture
 from hpcddp.attach.hooks import ScriptHooks
-from hpcddp.attach.loop import Settings, make_checker, settle
-from hpcddp.checks.engine_checks import EngineChecks
+from hpcddp.attach.subject import ScriptSubject
+from hpcddp.checks.engine_subject import EngineSubject
+from hpcddp.checks.monitor import Monitor
 from hpcddp.checks.stalls import watching
-from hpcddp.config.options import DEFAULT_SNAPSHOT_LIMIT, DEFAULT_STALL_TIMEOUT, parse_interval, parse_size
+from hpcddp.checks.subject import Subject
+from hpcddp.config.options import DEFAULT_STALL_TIMEOUT, parse_interval
+from hpcddp.config.settings import CheckConfig
 from hpcddp.engine.engine import Engine
-from hpcddp.errors import UNKNOWN_STEP, UsageError
+from hpcddp.errors import EXIT_PARITY, UNKNOWN_STEP, UsageError
 from hpcddp.launch.logs import log
-from hpcddp.parallel.base import Strategy
 from hpcddp.record import Record
 from hpcddp.world import World
 
 
-def _strategy_of(world: object, model: object, optimizer: Optimizer | None) -> Strategy | None:
+def _engine_of(world: object, model: object, optimizer: Optimizer | None) -> Engine | None:
     if not isinstance(world, World):
         raise UsageError(f"the first argument is a {type(world).__name__}; give the world from hpcddp.init() first.")
-    engine = (
-        model if isinstance(model, Engine) else vars(optimizer).get("_hpcddp_engine") if optimizer is not None else None
-    )
+    if isinstance(model, Engine):
+        return model
+    engine: Engine | None = vars(optimizer).get("hpcddp_engine") if optimizer is not None else None
     if engine is None and not isinstance(model, nn.Module):
         raise UsageError(f"the model is a {type(model).__name__}; give a torch.nn.Module or an hpcddp Engine.")
-    return None if engine is None else engine._strategy
+    return engine
+
+
+def _patterns(ignore_tensors: Sequence[str], engine: Engine | None) -> tuple[str, ...]:
+    given = [ignore_tensors] if isinstance(ignore_tensors, str) else ignore_tensors
+    return (*given, *(engine.parallel.ignored if engine else ()))
 
 
 class Watch:
@@ -63,10 +69,11 @@ class Watch:
         try:
             self._stack.__exit__(kind, error, trace)
         finally:
-            if self.result["findings"]:
-                self._record.finish(self.result["exit_status"])
-        if error is None and not self.result["findings"]:
-            if self.result["last_verified_step"] is None:
+            result = self._record.result
+            if result.findings:
+                self._record.finish(result.exit_status or EXIT_PARITY)
+        if error is None and not result.findings:
+            if result.last_verified_step is None:
                 log.warning("no step was checked: the watched optimizer never stepped.")
             self._record.finish(0)
 
@@ -92,55 +99,37 @@ def watch(
         ignore_tensors: patterns of names that rightly differ by rank.
         stall_timeout: seconds without progress that end the job. Without it, a stall only gets a warning.
     """
-    strategy, interval, limit = (
-        _strategy_of(world, model, optimizer),
-        parse_interval(every),
-        parse_size(DEFAULT_SNAPSHOT_LIMIT),
-    )
-    if strategy is None and not isinstance(optimizer, Optimizer):
+    engine = _engine_of(world, model, optimizer)
+    config = CheckConfig(every=parse_interval(every), audit=audit, ignore=_patterns(ignore_tensors, engine))
+    if engine is None and not isinstance(optimizer, Optimizer):
         raise UsageError("watch checks on optimizer.step(); give the model's torch.optim optimizer too.")
-    ignore = [ignore_tensors] if isinstance(ignore_tensors, str) else ignore_tensors
-    record = Record(world.job, world.backend.name, "unknown" if strategy is None else strategy.plan.split.strategy)
+    record = Record(world.job, world.backend.name, "unknown" if engine is None else engine.parallel.config.strategy)
     if out is not None:
         record.claim(os.fspath(out), fix="give another `out`")
         record.start("watch", {"parity_every": every, "audit": audit}, {})
     stack = ExitStack()
-    stack.enter_context(
-        watching(record, DEFAULT_STALL_TIMEOUT if stall_timeout is None else stall_timeout, stall_timeout is not None)
-    )
-    if strategy is not None:
-        strategy.ignored += ignore
-        _watch_engine(stack, EngineChecks(record, strategy, interval, limit, audit, ignore), strategy)
+    timeout = DEFAULT_STALL_TIMEOUT if stall_timeout is None else stall_timeout
+    stack.enter_context(watching(record, timeout, fatal=stall_timeout is not None))
+    if engine is not None:
+        stack.enter_context(_monitoring_engine(record, config, engine))
     else:
         assert isinstance(model, nn.Module) and optimizer is not None
-        script_hooks = ScriptHooks(
-            record, Settings(interval, limit, ignore, GradientCapture(world.job) if audit else None)
-        )
+        script_hooks = ScriptHooks(record, config)
         script_hooks.attach_to(model, optimizer)
-        stack.push(lambda kind, *_: script_hooks.finish(snapshot=True) if kind is None else script_hooks.abandon())
+        stack.push(lambda kind, *_: script_hooks.finish() if kind is None else script_hooks.abandon())
     return Watch(world, record, stack)
 
 
-def _watch_engine(stack: ExitStack, checks: EngineChecks, strategy: Strategy) -> None:
-    def after_step() -> None:
-        checks.after_step()
-
-    def leave(kind: type[BaseException] | None, *_: object) -> None:
-        strategy.on_begin.remove(checks.before_step)
-        strategy.on_step.remove(after_step)
-        checks.close()
-        checker, result = checks.checker, checks.checker.record.result
-        if kind is None and result.steps and not result.findings:
-            if result.last_verified_step != strategy.steps:
-                checker.check(strategy.steps, gradients=False)
-            if checker.record.path is not None:
-                checker.snapshot(strategy.steps)
-                checker.write_model(strategy.steps)
-
-    checks.follow()
-    strategy.on_begin.append(checks.before_step)
-    strategy.on_step.append(after_step)
-    stack.push(leave)
+@contextmanager
+def _monitoring_engine(record: Record, config: CheckConfig, engine: Engine) -> Iterator[None]:
+    engine.parallel.ignored[:] = config.ignore  # save_checkpoint must leave them alone too
+    subject = EngineSubject(engine, config.audit)
+    subject.note_buffers()
+    monitor = Monitor(record, subject, config)
+    with engine.add_hook(monitor), closing(subject):
+        yield
+    if record.result.steps and not record.result.findings:
+        monitor.finish()
 
 
 def check_parity(
@@ -150,18 +139,16 @@ def check_parity(
 
     Raises `ParityError` on every rank, or returns the `checks` of result.json, which say how much was compared.
     """
-    strategy, limit = _strategy_of(world, model, optimizer), parse_size(DEFAULT_SNAPSHOT_LIMIT)
-    ignore = [ignore_tensors] if isinstance(ignore_tensors, str) else ignore_tensors
-    record = Record(world.job, world.backend.name, "unknown")
-    if strategy is not None:
-        checks = EngineChecks(record, strategy, 1, limit, ignore=ignore)
-        checks.enable()
-        checker, step = checks.checker, strategy.steps
+    engine = _engine_of(world, model, optimizer)
+    subject: Subject
+    if engine is not None:
+        subject = EngineSubject(engine)
     else:
         assert isinstance(model, nn.Module)
-        checker = make_checker(record, ScriptTensors(world.job, [model], optimizer), Settings(1, limit, ignore, None))
         counts = [state["step"] for state in (optimizer.state.values() if optimizer else ()) if "step" in state]
-        step = world.job.channel.broadcast(int(counts[0]) if counts else UNKNOWN_STEP)
-        settle(checker)
-    checker.check(step, gradients=strategy is None or not strategy.mid_step)
-    return record.result.to_dict()["checks"]
+        steps = world.job.channel.broadcast(int(counts[0]) if counts else UNKNOWN_STEP)
+        subject = ScriptSubject(world.job, [model], optimizer, ScriptCapture(audit=False), steps)
+    record = Record(world.job, world.backend.name, "unknown")
+    monitor = Monitor(record, subject, CheckConfig(ignore=_patterns(ignore_tensors, engine)))
+    monitor.check_now(gradients=engine is None or not engine.mid_step)
+    return dict(record.result.to_dict()["checks"])

@@ -1,4 +1,4 @@
-"""What a strategy may ask of a backend. The defaults suit any device with eager execution."""
+"""What the engine may ask of a backend. The defaults suit any device with eager execution."""
 
 import os
 import resource
@@ -11,10 +11,13 @@ from typing import Any
 import psutil
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from hpcddp.backends.choice import BackendChoice
+from hpcddp.backends.group import Group
 from hpcddp.launch.job import Job
+from hpcddp.mesh import Mesh
+from hpcddp.tensors.nested import to_device
 
 # Waiting is the stall watchdog's business: it works on every backend, and knows who is being waited for.
 GROUP_TIMEOUT = timedelta(days=20)
@@ -25,10 +28,16 @@ class Backend:
     transport: str
     lazy = False  # work is recorded and runs at the end of the step, so shapes are fixed and reads must wait
     overlaps_reduction = True  # DistributedDataParallel can hide the reduction behind backward
+    has_dtensor = True  # and so FSDP2
+    shards_optimizer_by_rows = False  # ZeRO must give every rank the same shapes, not whole tensors of its own
 
     def __init__(self, job: Job, choice: BackendChoice) -> None:
         self.job, self.choice, self.name = job, choice, choice.name
         self._made_group = False
+        self._groups: dict[object, Group] = {}
+
+    def __deepcopy__(self, memo: object) -> "Backend":
+        return self  # a copy of a model stays on its device
 
     def open(self, transport: str, deterministic: bool) -> None:
         """Open the device and the default process group."""
@@ -52,6 +61,10 @@ class Backend:
     def on_host(self) -> bool:
         """Whether reading a value is free."""
         return self.device.type == "cpu"
+
+    def to_device(self, batch: Any) -> Any:
+        """A batch with its tensors on this rank's device."""
+        return batch if self.on_host else to_device(batch, self.device)
 
     def autocast(self, precision: str) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, torch.bfloat16) if precision == "bf16" else nullcontext()
@@ -89,10 +102,39 @@ class Backend:
 
         return checkpoint(function, *args, use_reentrant=False, **kwargs)
 
+    def group(self, mesh: Mesh, *axes: str) -> Group:
+        """The ranks that differ from this one only along these axes. Every rank must call it."""
+        if mesh.count(*axes) == 1:
+            return Group(mesh.ranks(), mesh.rank, None)
+        return self.group_among(mesh.partition(*axes))
+
+    def group_among(self, partition: Sequence[Sequence[int]]) -> Group:
+        """This rank's group among disjoint ones, or itself alone if it is in none. Every rank must call it."""
+        key = tuple(partition)
+        if key not in self._groups:
+            own = next((ranks for ranks in partition if self.job.rank in ranks), [self.job.rank])
+            self._groups[key] = self._make_group(partition, own)
+        return self._groups[key]
+
+    def _make_group(self, partition: Sequence[Sequence[int]], own: Sequence[int]) -> Group:
+        return Group(own, self.job.rank, self._process_group(partition, own))
+
+    def _process_group(self, partition: Sequence[Sequence[int]], own: Sequence[int]) -> Any:
+        if len(own) == self.job.size:
+            return dist.group.WORLD
+        # Every rank makes every group, in one order, which is also how Neuron learns the partition.
+        made = {ranks[0]: dist.new_group(list(ranks), timeout=GROUP_TIMEOUT) for ranks in partition}
+        return made.get(own[0])
+
     def all_reduce(self, tensors: Sequence[Tensor], op: str = "sum") -> None:
         """In place, over all ranks."""
-        for tensor in tensors:
-            dist.all_reduce(tensor, dist.ReduceOp.SUM if op == "sum" else dist.ReduceOp.MAX)
+        self.group_among([range(self.job.size)]).all_reduce(tensors, op)
+
+    def prepare_model(self, model: nn.Module) -> None:
+        """Work around what this backend's kernels get wrong."""
+
+    def check_model_state(self, model: nn.Module) -> None:
+        """Warn of state that this backend's kernels have failed to update."""
 
     def tune_allocator(self, low_memory: bool) -> None:
         """`sparing` says that the model is split to save memory, which then counts for more than speed."""

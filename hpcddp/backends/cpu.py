@@ -4,12 +4,15 @@ import ctypes
 import os
 import platform
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from hpcddp.backends import mpi_group
 from hpcddp.backends.base import Backend
+from hpcddp.backends.group import Group
+from hpcddp.launch.channel import Channel
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _USERS_THRESHOLDS = {"MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"}
@@ -34,9 +37,27 @@ class CpuBackend(Backend):
             libc.mallopt(_M_MMAP_THRESHOLD, (4 if low_memory else 32) << 20)
             libc.mallopt(_M_TRIM_THRESHOLD, (32 if low_memory else 256) << 20)
 
+    def _make_group(self, partition: Sequence[Sequence[int]], own: Sequence[int]) -> Group:
+        return _HostGroup(own, self.job.channel, self._process_group(partition, own))
+
+
+class _HostGroup(Group):
+    def __init__(self, ranks: Sequence[int], channel: Channel, process_group: Any) -> None:
+        super().__init__(ranks, channel.rank, process_group)
+        self._channel = channel
+
     def all_reduce(self, tensors: Sequence[Tensor], op: str = "sum") -> None:
-        if op == "sum" and len(tensors) == 1 and tensors[0].dtype == torch.float64 and tensors[0].numel() < 16:
-            array = tensors[0].numpy()
-            array[...] = self.job.channel.sum(array)  # a step's totals, at a fraction of the process group's latency
+        few_doubles = len(tensors) == 1 and tensors[0].dtype == torch.float64 and tensors[0].numel() < 16
+        if op == "sum" and few_doubles and self.size == self._channel.size:
+            array = tensors[0].detach().numpy()
+            array[...] = self._channel.sum(
+                array.copy()
+            )  # a step's totals, at a fraction of the process group's latency
         else:
             super().all_reduce(tensors, op)
+
+    def all_reduce_scaled(self, tensor: Tensor, scale: Tensor | float) -> None:
+        if isinstance(self.process_group, mpi_group.MpiGroup):
+            self.process_group.collectives.all_reduce(tensor, "SUM", float(scale))  # scales each slice while in cache
+        else:
+            super().all_reduce_scaled(tensor, scale)

@@ -1,8 +1,8 @@
 """PyTorch/XLA, which is how trn1 trains. Importing this file starts torch_xla, so the environment comes first."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from types import MethodType
 from typing import Any
 
 import torch
@@ -11,10 +11,13 @@ import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.distributed.xla_backend
 import torch_xla.runtime as xr
-from torch import Tensor
+from torch import Tensor, nn
 
 from hpcddp.backends.base import Backend
 from hpcddp.backends.environment import compiler_narrows
+from hpcddp.backends.group import Group
+from hpcddp.backends.xla_group import XlaGroup
+from hpcddp.compat import BatchNorm
 from hpcddp.errors import UsageError
 from hpcddp.tensors.nested import map_leaves, tensors_in
 
@@ -28,12 +31,22 @@ def _fill(outline: Any, tensors: Sequence[Tensor]) -> Any:
     return map_leaves(lambda _: next(remaining), outline, _Hole)
 
 
+def _batch_norm(layer: Any, x: Tensor) -> Tensor:
+    """torch_xla 2.9 fails in the backward pass of a BatchNorm in eval mode, as in a frozen backbone or a probe step."""
+    if layer.training or layer.running_mean is None or not torch.is_grad_enabled():
+        return BatchNorm.forward(layer, x)
+    shape = (-1, *[1] * (x.dim() - 2))
+    y = (x - layer.running_mean.view(shape)) * (layer.running_var + layer.eps).rsqrt().view(shape)
+    y = y if layer.weight is None else y * layer.weight.view(shape)
+    return (y if layer.bias is None else y + layer.bias.view(shape)).to(x.dtype)
+
+
 class XlaBackend(Backend):
     lazy = True
-    overlaps_reduction = False
+    overlaps_reduction = False  # AWS does not support the DDP wrapper on XLA
+    has_dtensor = False
+    shards_optimizer_by_rows = True
     transport = "xla"
-    # As AWS's samples do for ZeRO and FSDP. One graph may not mix pinned and unpinned collectives.
-    pin_layout = False
 
     def open(self, transport: str, deterministic: bool) -> None:
         if self.choice.on_neuron:
@@ -108,13 +121,13 @@ class XlaBackend(Backend):
         outputs = checkpoint(run, anchor, *tensors_in((args, kwargs)), use_reentrant=True)
         return _fill(result, outputs[1:])
 
-    def all_reduce(self, tensors: Sequence[Tensor], op: str = "sum") -> None:
-        # Neuron's start-up sets this for xm.reduce_gradients, which reduces in the order that backward finishes.
-        megabytes = int(os.environ.get("ALLREDUCE_GRADIENTS_BUCKET_SIZE_MB") or 0)
-        if megabytes and op == "sum":
-            xm.all_reduce_bucketized_gradients(list(tensors)[::-1], 1.0, None, self.pin_layout, megabytes)
-        else:
-            xm.all_reduce(op, list(tensors), pin_layout=self.pin_layout)
+    def _make_group(self, partition: Sequence[Sequence[int]], own: Sequence[int]) -> Group:
+        return XlaGroup(own, self.job.rank, partition)
+
+    def prepare_model(self, model: nn.Module) -> None:
+        for module in model.modules():
+            if type(module).forward is BatchNorm.forward:
+                module.forward = MethodType(_batch_norm, module)
 
     def end_step(self) -> None:
         torch_xla.sync()

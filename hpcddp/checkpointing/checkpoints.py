@@ -14,7 +14,6 @@ from hpcddp.storage.manifest import NAME, Damaged, Manifest, list_checkpoints, r
 
 if TYPE_CHECKING:
     from hpcddp.engine.engine import Engine
-    from hpcddp.parallel.base import Strategy
 
 
 @dataclass(frozen=True)
@@ -22,11 +21,11 @@ class Checkpoint:
     path: Path
     manifest: Manifest
 
-    def load(self, strategy: "Strategy", keep_lr: bool) -> None:
+    def load(self, engine: "Engine", keep_lr: bool) -> None:
         from hpcddp.checkpointing.state import restore
         from hpcddp.storage.dcp import Reader
 
-        restore(strategy, strategy.channel.together(lambda: Reader(self.path)), self.manifest, keep_lr)
+        restore(engine, engine.parallel.channel.together(lambda: Reader(self.path)), self.manifest, keep_lr)
 
 
 def verified(job: Job, path: Path) -> Checkpoint:
@@ -57,13 +56,15 @@ def newest_good(job: Job, folder: Path) -> Checkpoint | None:
     return None
 
 
-def _strategy_of(engine: object) -> "Strategy":
-    if not hasattr(engine, "_strategy"):
+def _job_of(engine: object) -> Job:
+    from hpcddp.engine.engine import Engine
+
+    if not isinstance(engine, Engine):
         raise UsageError(
             f"checkpoints are of an Engine, not a {type(engine).__name__}; build one with hpcddp.parallelize, or "
             "save your own model with torch.save."
         )
-    return engine._strategy
+    return engine.parallel.job
 
 
 def _refuse_other_keys(value: object) -> None:
@@ -83,17 +84,17 @@ def save_checkpoint(
     checkpoints in the folder are removed. Raises `ParityError`, and saves nothing, if a check fails.
     """
     from hpcddp.checkpointing.saving import Saver, unshared_hosts
-    from hpcddp.checks.engine_checks import EngineChecks
-    from hpcddp.config.options import DEFAULT_SNAPSHOT_LIMIT, parse_size
+    from hpcddp.checks.engine_subject import EngineSubject
+    from hpcddp.checks.monitor import Monitor
+    from hpcddp.config.settings import CheckConfig
     from hpcddp.record import Record
 
-    strategy = _strategy_of(engine)
-    job = strategy.job
+    job = _job_of(engine)
 
     def prepare() -> Path:
         if keep < 1:
             raise UsageError(f"keep={keep} would remove the checkpoint just saved; give 1 or more.")
-        if strategy.mid_step:
+        if engine.mid_step:
             raise UsageError("a checkpoint holds no gradients, and these would be lost; call step() first.")
         try:
             _refuse_other_keys(extra)
@@ -109,15 +110,13 @@ def save_checkpoint(
         raise UsageError(
             f"{name_some(hosts)} cannot see {path}; checkpoints need a folder that all nodes share."
         ).on_every_rank()
-    checker = EngineChecks(
-        Record(job, strategy.backend.name, strategy.plan.split.strategy),
-        strategy,
-        1,
-        parse_size(DEFAULT_SNAPSHOT_LIMIT),
-    ).checker
-    checker.check(strategy.steps)
-    checker.check_devices(strategy.steps)
-    saver = Saver(strategy, path, keep)
+    config = CheckConfig(ignore=tuple(engine.parallel.ignored))
+    monitor = Monitor(
+        Record(job, engine.parallel.backend.name, engine.parallel.config.strategy), EngineSubject(engine), config
+    )
+    monitor.check_now()
+    monitor.check_devices()
+    saver = Saver(engine, path, keep)
     saver.begin(extra or {})
     saved = saver.publish()
     job.channel.together(saver.settle)
@@ -129,14 +128,13 @@ def resume(engine: "Engine", path: str | os.PathLike[str]) -> dict[str, Any] | N
 
     Returns its `extra`, or None where there is no checkpoint. `engine.steps` is then the step that was saved.
     """
-    strategy = _strategy_of(engine)
-    job = strategy.job
+    job = _job_of(engine)
     where = job.channel.broadcast(Path(path).absolute())
     one = job.channel.on_root(lambda: (where / NAME).exists() or where.name.startswith("step-"))
     found = named(job, where) if one else newest_good(job, where)
     if found is None:
         return None
-    found.load(strategy, keep_lr=False)
+    found.load(engine, keep_lr=False)
     log.info(f"resumed from {found.path}, with its optimizer settings")
     return dict(found.manifest["extra"])
 

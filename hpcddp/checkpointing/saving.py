@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from hpcddp.checkpointing import state
+from hpcddp.engine.engine import Engine
 from hpcddp.launch.job import Job
-from hpcddp.parallel.base import Strategy
 from hpcddp.runs.folder import cannot_write, step_name, sync_to_disk, writing
 from hpcddp.storage import dcp, manifest
 from hpcddp.tensors.placement import LocalTensor
@@ -40,9 +40,9 @@ def unshared_hosts(job: Job, folder: Path) -> list[str]:
 class Saver:
     """Every rank must call `begin` and `publish` together. Only the main thread talks to other ranks."""
 
-    def __init__(self, strategy: Strategy, folder: Path, keep: int) -> None:
-        self._strategy, self._folder, self._keep = strategy, folder, keep
-        self._job = strategy.job
+    def __init__(self, engine: Engine, folder: Path, keep: int) -> None:
+        self._engine, self._folder, self._keep = engine, folder, keep
+        self._job = engine.parallel.job
         self._written: Future[Any] | None = None
         self._pool = ThreadPoolExecutor(1, "hpcddp-checkpoint")
         self._staging: dict[str, torch.Tensor] = {}
@@ -59,11 +59,11 @@ class Saver:
     def begin(self, extra: dict[str, Any], eval_loss: float | None = None, overlap: bool = False) -> None:
         """With `overlap`, the state is copied first, so that training may go on until `publish`."""
         self._job.progress.mark("saving a checkpoint")
-        pieces, self._manifest = state.capture(self._strategy, split=overlap)
+        pieces, self._manifest = state.capture(self._engine, split=overlap)
         self._manifest |= {"eval_loss": eval_loss, "extra": extra}
-        self._partial = self._folder / f"{step_name(self._strategy.steps)}.partial"
+        self._partial = self._folder / f"{step_name(self._engine.steps)}.partial"
         self._job.channel.on_root(self._clear)
-        if overlap or not self._strategy.backend.on_host:  # devices are read from the main thread only
+        if overlap or not self._engine.parallel.backend.on_host:  # devices are read from the main thread only
             pieces = [replace(each, tensor=self._staged(each)) for each in pieces]
         self._written = self._pool.submit(self._write, pieces)
 

@@ -10,190 +10,188 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hpcddp.checks.checker import buffer_digests
+from hpcddp.backends.base import Backend
+from hpcddp.checkpointing import optimizer_state
+from hpcddp.compat import non_persistent_buffers, own_buffers
+from hpcddp.engine.engine import Engine
 from hpcddp.errors import UsageError, name_some
-from hpcddp.parallel.base import Strategy
+from hpcddp.parallel.extra_state import extra_state, load_extra_state
+from hpcddp.parallel.model import ParallelModel
+from hpcddp.parallel.optimizer import cannot_join
 from hpcddp.storage.dcp import Reader
 from hpcddp.storage.manifest import Manifest
+from hpcddp.tensors.digests import digests_of
+from hpcddp.tensors.layout import Layout
 from hpcddp.tensors.nested import share
+from hpcddp.tensors.objects import from_bytes
 from hpcddp.tensors.placement import LocalTensor, group_settings
 
 _SPLIT_BYTES = 1 << 22
+_OPTIMIZER_OBJECTS = "objects/optimizer"
+Stored = dict[str, tuple[tuple[int, ...], torch.dtype]]
 
 
-def optimizer_scalars(strategy: Strategy) -> dict[str, dict[str, Any]]:
-    """The optimizer state that is no tensor, from all ranks, on rank 0."""
-    own = {
-        name: scalars
-        for name in strategy.parameters
-        if (
-            scalars := {
-                key: each
-                for key, each in (strategy.optimizer_state(name) or {}).items()
-                if not isinstance(each, Tensor)
-            }
+def layout_key(engine: Engine) -> list[object]:
+    """Equal for two runs whose ranks correspond, so that each can take back what only it had."""
+    model = engine.parallel
+    key = [model.mesh.size, model.config.strategy, model.config.stage_count(model.mesh.size), model.backend.name]
+    return key if model.mesh.tensor == 1 else [*key, model.mesh.tensor]
+
+
+def capture(engine: Engine, split: bool) -> tuple[list[LocalTensor], Manifest]:
+    """What this rank writes, and on rank 0 the JSON. Every rank must call it."""
+    model = engine.parallel
+    alone, rank = Layout(model.alone), model.mesh.rank
+    own = _first_or_differing(model, model.buffers() + model.channel.together(lambda: extra_state(model)))
+    state = engine.tensors("optimizer")
+    model.channel.together(lambda: _refuse_odd_state(engine, state))
+    # An optimizer's step counts are alike on all ranks that have the parameter, whichever part of it they hold.
+    counts = [piece.key for piece in state if not piece.tensor.dim() and len(piece.peers) < model.mesh.size]
+    writers = {key: other for other, keys in enumerate(model.channel.allgather(counts)) for key in keys}
+    for piece in [*engine.tensors("weights"), *state]:
+        part = (
+            (piece if writers[piece.key] == rank else None) if piece.key in writers else _own_share(piece, rank, split)
         )
+        if part is not None:
+            own.append(part)
+    own += [LocalTensor(f"ranks/{rank}/rng", name, value, alone) for name, value in _generators(model.backend).items()]
+    objects = optimizer_state.capture_optimizer(engine)
+    if objects is not None:
+        own.append(LocalTensor("objects", "optimizer", objects, alone))
+    resized = [piece.name for piece in model.buffers() if piece.whole_shape != model.buffer_shapes.get(piece.name)]
+    return own, {
+        "step": engine.steps,
+        "seed": engine.seed,
+        "layout": layout_key(engine),
+        "aliases": model.index.aliases,
+        "state_dict_keys": model.index.keys,
+        "transient_buffers": sorted(model.index.transient),
+        "local_buffers": sorted(model.local_buffers),
+        "resized_buffers": sorted(set().union(*model.channel.gather(resized))),
+        "optimizer": {
+            "class": type(engine.update.optimizer.built).__name__,
+            "groups": group_settings(engine.optimizer),
+        },
     }
 
-    def check() -> None:
-        try:
-            json.dumps(own)
-        except TypeError as error:
-            raise UsageError(
-                f"a checkpoint holds only tensors and JSON, and this optimizer's state does not fit ({error}); use "
-                "--checkpoint-every off."
-            ) from None
 
-    strategy.channel.together(check)
-    return {name: scalars for theirs in strategy.channel.gather(own) for name, scalars in theirs.items()}
-
-
-def _layout(strategy: Strategy) -> list[object]:
-    split = strategy.plan.split
-    return [strategy.job.size, split.strategy, split.stages, strategy.backend.name]
-
-
-def _generators(strategy: Strategy) -> dict[str, Tensor]:
-    """The user's own random streams. The engine needs none: it seeds each step afresh."""
-    numpy: Any = np.random.get_state()
-    text = json.dumps([random.getstate(), [numpy[0], numpy[1].tolist(), *numpy[2:]]])
-    states = {"torch": torch.get_rng_state(), "python": torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)}
-    device = strategy.backend.rng_state()
-    return states if device is None else {**states, "device": device}
-
-
-def _set_generators(strategy: Strategy, states: dict[str, Tensor]) -> None:
-    if "device" in states:
-        strategy.backend.set_rng_state(states["device"])
-    torch.set_rng_state(states["torch"])
-    python, numpy = json.loads(states["python"].numpy().tobytes())
-    random.setstate((python[0], tuple(python[1]), python[2]))
-    np.random.set_state((numpy[0], np.array(numpy[1], np.uint32), numpy[2], numpy[3], numpy[4]))
+def _first_or_differing(model: ParallelModel, pieces: list[LocalTensor]) -> list[LocalTensor]:
+    """The first peer writes each of these, and any other whose own differs writes that under its rank."""
+    rank = model.mesh.rank
+    digests = dict(zip((piece.key for piece in pieces), digests_of([piece.tensor for piece in pieces])))
+    own = [piece for piece in pieces if piece.peers[0] == rank]
+    everyone = model.channel.allgather({piece.key: digests[piece.key] for piece in own})
+    differing = [piece for piece in pieces if digests[piece.key] != everyone[piece.peers[0]].get(piece.key)]
+    return own + [replace(piece, kind=f"ranks/{rank}/{piece.kind}") for piece in differing]
 
 
 def _own_share(piece: LocalTensor, rank: int, split: bool) -> LocalTensor | None:
     """Peers take turns at writing what they all hold, and with `split` each writes some rows of a large tensor."""
     turn = (piece.peers.index(rank) + zlib.crc32(piece.key.encode())) % len(piece.peers)
     rows = piece.sizes[0] if piece.sizes else 1
-    parts = (
-        min(len(piece.peers), rows, piece.tensor.numel() * piece.tensor.element_size() // _SPLIT_BYTES) if split else 1
-    )
-    if parts < 2 or not (piece.tensor.is_cpu or piece.tensor.is_cuda):  # elsewhere a slice is a compilation
-        return piece if turn == 0 and (piece.shape is None or all(piece.sizes)) else None
+    parts = min(len(piece.peers), rows, piece.tensor.numel() * piece.tensor.element_size() // _SPLIT_BYTES)
+    cheap_to_slice = piece.tensor.is_cpu or piece.tensor.is_cuda  # elsewhere a slice is a compilation
+    if not (split and parts > 1 and cheap_to_slice and len(piece.boxes) == 1 and piece.boxes[0].copies == 1):
+        return piece if turn == 0 and (not piece.is_shard or all(piece.sizes)) else None
     if turn >= parts:
         return None
-    span, offset = share(rows, parts, turn), piece.offset or (0,) * len(piece.sizes)
-    tensor = piece.tensor.detach()[span.start : span.stop]
-    return replace(piece, tensor=tensor, shape=piece.whole_shape, offset=(offset[0] + span.start, *offset[1:]))
+    span, offset = share(rows, parts, turn), piece.boxes[0].offset
+    layout = Layout.block(
+        piece.peers, piece.whole_shape, (offset[0] + span.start, *offset[1:]), (len(span), *piece.sizes[1:])
+    )
+    return replace(piece, tensor=piece.tensor.detach()[span.start : span.stop], layout=layout)
 
 
-def capture(strategy: Strategy, split: bool) -> tuple[list[LocalTensor], Manifest]:
-    """What this rank writes, and on rank 0 the JSON. Every rank must call it."""
-    rank, channel = strategy.job.rank, strategy.channel
-    pieces = [piece for piece in strategy.pieces(gradients=False) if piece.kind != "settings"]
-    buffers = [piece for piece in pieces if piece.kind == "buffers"]
-    digests = buffer_digests(buffers)
-    first: dict[str, bytes] = {}
-    for theirs in channel.allgather({each.name: digests[each.name] for each in buffers if each.peers[0] == rank}):
-        first |= theirs
-    own = [each for each in buffers if each.peers[0] == rank]
-    own += [replace(each, kind=f"ranks/{rank}/buffers") for each in buffers if digests[each.name] != first[each.name]]
-    # An optimizer's step counts are alike on all ranks that have the parameter, whichever part of it they hold.
-    writers: dict[str, int] = {}
-    counts = [
-        each for each in pieces if each.kind == "optimizer" and each.shape is None and len(each.peers) < channel.size
-    ]
-    for other, keys in enumerate(
-        channel.allgather([each.key for each in counts if each.peers[0] == rank and not each.tensor.dim()])
-    ):
-        writers |= dict.fromkeys(keys, other)
-    for piece in pieces:
-        if piece.key in writers:
-            own += [piece] * (writers[piece.key] == rank)
-        elif piece.kind != "buffers" and (part := _own_share(piece, rank, split)):
-            own.append(part)
-    own += [
-        LocalTensor(f"ranks/{rank}/rng", name, state, strategy.alone) for name, state in _generators(strategy).items()
-    ]
-    channel.together(lambda: _refuse_odd_state(strategy, pieces))
-    return own, {
-        "step": strategy.steps,
-        "seed": strategy.seed,
-        "layout": _layout(strategy),
-        "aliases": strategy.names.aliases,
-        "transient_buffers": sorted(strategy.names.transient),
-        "local_buffers": sorted(strategy.local_buffers),
-        "optimizer": {
-            "class": strategy.optimizer_class.__name__,
-            "groups": group_settings(strategy.optimizer),
-            "scalars": optimizer_scalars(strategy),
-        },
-    }
+def _refuse_odd_state(engine: Engine, state: list[LocalTensor]) -> None:
+    for piece in state:
+        target = engine.update.optimizer.target(piece.name.rpartition(":")[0])
+        if target.is_shard and not piece.is_shard and piece.tensor.dim():
+            raise cannot_join(piece.name)
 
 
-def _refuse_odd_state(strategy: Strategy, pieces: list[LocalTensor]) -> None:
-    for piece in pieces:
-        if piece.kind == "optimizer" and piece.shape is None and piece.tensor.dim():
-            name = piece.name.rpartition(":")[0]
-            if strategy.state_template(name).shape != strategy.names.shapes[name] or strategy.weights(name).shape:
-                raise UsageError(
-                    f"optimizer state {piece.name} is not shaped like its sharded parameter, so a checkpoint cannot "
-                    "piece it together; use --strategy ddp, or --checkpoint-every off."
-                )
+def _generators(backend: Backend) -> dict[str, Tensor]:
+    """The user's own random streams. The engine needs none: it seeds each step afresh."""
+    numpy: Any = np.random.get_state()
+    text = json.dumps([random.getstate(), [numpy[0], numpy[1].tolist(), *numpy[2:]]])
+    states = {"torch": torch.get_rng_state(), "python": torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)}
+    device = backend.rng_state()
+    return states if device is None else {**states, "device": device}
 
 
-def restore(strategy: Strategy, reader: Reader, manifest: Manifest, keep_lr: bool) -> None:
+def _set_generators(backend: Backend, states: dict[str, Tensor]) -> None:
+    if "device" in states:
+        backend.set_rng_state(states["device"])
+    torch.set_rng_state(states["torch"])
+    python, numpy = json.loads(states["python"].numpy().tobytes())
+    random.setstate((python[0], tuple(python[1]), python[2]))
+    np.random.set_state((numpy[0], np.array(numpy[1], np.uint32), numpy[2], numpy[3], numpy[4]))
+
+
+def restore(engine: Engine, reader: Reader, manifest: Manifest, keep_lr: bool) -> None:
     """Every rank must call it, with a checkpoint that has been verified."""
-    stored, saved = reader.tensors(), manifest["optimizer"]
-    strategy.channel.together(lambda: _check_fit(strategy, stored, saved["class"]))
-    for name in strategy.parameters:
-        if (state := strategy.optimizer_state(name)) is not None:
-            state.clear()
-            state.update(saved["scalars"].get(name, {}))
+    model, stored = engine.parallel, reader.tensors()
+    model.channel.together(lambda: _check_fit(engine, stored, manifest))
+    if _OPTIMIZER_OBJECTS in stored:
+        saved = model.channel.together(lambda: from_bytes(reader.read(_OPTIMIZER_OBJECTS), "the checkpoint"))
+    else:
+        saved = optimizer_state.from_format_1(manifest)
+    optimizer_state.restore_optimizer(engine, saved, optimizer_state.match_groups(engine, saved), keep_lr)
+    _allocate_optimizer_state(engine, stored)
+    mine = f"ranks/{model.mesh.rank}/" if manifest["layout"] == layout_key(engine) else None
+
+    def own_key(key: str) -> str:
+        return f"{mine}{key}" if f"{mine}{key}" in stored else key
+
+    _resize_buffers(model, {name: stored[own_key(f"buffers/{name}")] for name in manifest.get("resized_buffers", [])})
+    pieces = engine.tensors("weights", "optimizer")
+    for buffer in model.buffers():
+        key = own_key(buffer.key)
+        if key in stored and stored[key][0] == buffer.whole_shape:  # one that state_dict() leaves out may not fit
+            pieces.append(replace(buffer, kind=key.removesuffix(f"/{buffer.name}")))
+    with model.job.progress.long("reading a checkpoint"):
+        reader.read_into(pieces)
+    extra = {key.removeprefix("extra_state/"): own_key(key) for key in stored if key.startswith("extra_state/")}
+    if extra:
+        load_extra_state(model, {name: from_bytes(reader.read(key), key) for name, key in extra.items()})
+    generators = {key.rpartition("/")[2]: reader.read(key) for key in stored if key.startswith(f"{mine}rng/")}
+    if generators:
+        _set_generators(model.backend, generators)
+    engine.update.clear_gradients()
+    engine.update.optimizer.weights_loaded()
+    model.backend.end_step()
+    engine.steps, engine.seed = manifest["step"], manifest["seed"]
+    model.local_buffers.update(manifest["local_buffers"])
+
+
+def _allocate_optimizer_state(engine: Engine, stored: Stored) -> None:
+    optimizer = engine.update.optimizer
+    targets = optimizer.targets()
+    fused = any(group.get("fused") or group.get("capturable") for group in engine.optimizer.param_groups)
     for key, (shape, dtype) in stored.items():
         name, _, field = key.removeprefix("optimizer/").rpartition(":")
-        if (
-            key.startswith("optimizer/")
-            and name in strategy.parameters
-            and (state := strategy.optimizer_state(name)) is not None
-        ):
-            template = strategy.state_template(name)
-            if shape == strategy.names.shapes[name] and field != "step":
-                state[field] = torch.zeros_like(template, dtype=dtype, requires_grad=False)
-            else:  # torch keeps step counts on the host, unless the update is one kernel
-                fused = any(group.get("fused") or group.get("capturable") for group in strategy.optimizer.param_groups)
-                state[field] = torch.zeros(shape, dtype=dtype, device=template.device if shape or fused else "cpu")
-    same_layout, mine = manifest["layout"] == _layout(strategy), f"ranks/{strategy.job.rank}"
-    pieces = [piece for piece in strategy.pieces(gradients=False) if piece.kind != "settings"]
-    for piece in pieces:
-        if same_layout and f"{mine}/{piece.key}" in stored:
-            piece.kind = f"{mine}/{piece.kind}"
-    generators = {
-        key.rpartition("/")[2]: torch.empty(shape, dtype=dtype)
-        for key, (shape, dtype) in stored.items()
-        if same_layout and key.startswith(f"{mine}/rng/")
-    }
-    with strategy.job.progress.long("reading a checkpoint"):
-        reader.read_into(
-            pieces + [LocalTensor(f"{mine}/rng", name, each, strategy.alone) for name, each in generators.items()]
-        )
-    if generators:
-        _set_generators(strategy, generators)
-    for group, settings in zip(strategy.optimizer.param_groups, saved["groups"]):
-        for key, value in settings.items():
-            if key in group and not isinstance(group[key], Tensor) and not (keep_lr and key == "lr"):
-                group[key] = tuple(value) if isinstance(value, list) else value
-    for parameter in strategy.parameters.values():
-        parameter.grad = None
-    strategy.weights_loaded()
-    strategy.backend.end_step()
-    strategy.steps, strategy.seed = manifest["step"], manifest["seed"]
-    strategy.local_buffers.update(manifest["local_buffers"])
+        if not key.startswith("optimizer/") or name not in targets:
+            continue
+        target = targets[name]
+        if shape == engine.parallel.index.shapes[name] and field != "step":
+            value = torch.zeros_like(target, dtype=dtype, requires_grad=False)
+        else:  # torch keeps step counts on the host, unless the update is one kernel
+            value = torch.zeros(shape, dtype=dtype, device=target.device if shape or fused else "cpu")
+        optimizer.local.state[target][field] = value
 
 
-def _check_fit(strategy: Strategy, stored: dict[str, tuple[tuple[int, ...], torch.dtype]], optimizer: str) -> None:
-    wanted = {f"weights/{name}": shape for name, shape in strategy.names.shapes.items()}
-    wanted |= {piece.key: piece.whole_shape for piece in strategy.buffer_pieces()}
+def _resize_buffers(model: ParallelModel, resized: Stored) -> None:
+    """Buffers that training has grown or made. One that state_dict() leaves out is the model's own to make again."""
+    for name, (shape, dtype) in resized.items():
+        owner, attribute = model.owner_of(name)
+        if attribute in own_buffers(owner) and attribute not in non_persistent_buffers(owner):
+            own_buffers(owner)[attribute] = torch.empty(shape, dtype=dtype, device=model.backend.device)
+
+
+def _check_fit(engine: Engine, stored: Stored, manifest: Manifest) -> None:
+    model, saved = engine.parallel, manifest["optimizer"]["class"]
+    optional = model.index.transient.union(manifest.get("resized_buffers", []))
+    wanted = {f"weights/{name}": shape for name, shape in model.index.shapes.items()}
+    wanted |= {f"buffers/{name}": shape for name, shape in model.buffer_shapes.items() if name not in optional}
     wrong = [
         f"{key} is {stored[key][0] if key in stored else 'missing'} there and {shape} here"
         for key, shape in wanted.items()
@@ -204,8 +202,6 @@ def _check_fit(strategy: Strategy, stored: dict[str, tuple[tuple[int, ...], torc
         raise UsageError(
             f"the checkpoint is of another model: {name_some(wrong, 3)}. Build the model that it was saved from."
         )
-    if optimizer != strategy.optimizer_class.__name__:
-        raise UsageError(
-            f"the checkpoint holds the state of {optimizer}, and this run uses {strategy.optimizer_class.__name__}; "
-            f"use {optimizer}."
-        )
+    used = type(engine.update.optimizer.built).__name__
+    if saved != used:
+        raise UsageError(f"the checkpoint holds the state of {saved}, and this run uses {used}; use {saved}.")

@@ -1,9 +1,11 @@
 """Where a NaN or an infinity began."""
 
+import os
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from hpcddp.checks.interval import Moment
 from hpcddp.checks.replicas.causes import finding, tensor_names
 from hpcddp.checks.replicas.tables import DigestTables
 from hpcddp.errors import Finding, counted, name_ranks, name_some
@@ -34,10 +36,12 @@ def not_finite(digest_tables: DigestTables) -> tuple[list[str], list[int]]:
 
 
 def trace(
-    topology: Topology, digest_tables: DigestTables, nan_evidence: list[NanEvidence], step: int, since: int | None
+    topology: Topology, digest_tables: DigestTables, nan_evidence: list[NanEvidence], moment: Moment
 ) -> Finding | None:
+    """Explain a NaN or an infinity from each rank's evidence, if there is one."""
+    step, since = moment.step, moment.since
     keys, holders = not_finite(digest_tables)
-    if not keys and not any(each.bad_loss for each in nan_evidence):
+    if not keys and not any(own.bad_loss for own in nan_evidence):
         return None
     tensors = tensor_names(keys)
     evidence = (
@@ -51,20 +55,23 @@ def trace(
         return finding(topology, "finite", code, step, ranks, tensors, f"{evidence} {seen}".strip(), (cause, advice))
 
     def samples(ranks: list[int], chosen: str) -> str:
-        lists = [getattr(nan_evidence[rank], chosen) or nan_evidence[rank].batch for rank in ranks[:3]]
-        return "; ".join(
-            f"rank {rank}: {nan_evidence[rank].unit}{'s' * (len(each) > 1)} {name_some(each, 16)}"
-            for rank, each in zip(ranks, lists)
-            if each
-        )
+        texts = []
+        for rank in ranks[:3]:
+            own = nan_evidence[rank]
+            numbers = getattr(own, chosen) or own.batch
+            if numbers:
+                unit = own.unit if len(numbers) == 1 else f"{own.unit}s"
+                texts.append(f"rank {rank}: {unit} {name_some(numbers, 16)}")
+        return "; ".join(texts)
 
-    unchecked = step - (since or 0) > 1
+    unchecked = step - (moment.start if since is None else since) > 1
     skip = f"--skip-steps {step} gets a resumed `train` run past this batch."
-    if ranks := [rank for rank, each in enumerate(nan_evidence) if each.bad_inputs]:
+    ranks = [rank for rank, own in enumerate(nan_evidence) if own.bad_inputs]
+    if ranks:
         seen = f"It came in with the data ({samples(ranks, 'bad_inputs')})."
         return report("nan_input", ranks, seen, "Those samples hold NaN or infinity.", f"Mend or drop them. {skip}")
-    forward = [rank for rank, each in enumerate(nan_evidence) if each.bad_loss]
-    backward = [rank for rank, each in enumerate(nan_evidence) if each.bad_gradients]
+    forward = [rank for rank, own in enumerate(nan_evidence) if own.bad_loss]
+    backward = [rank for rank, own in enumerate(nan_evidence) if own.bad_gradients]
     ranks = forward or backward
     if keys and len(holders) < len(nan_evidence) and not ranks:
         cause = (
@@ -96,7 +103,12 @@ def trace(
             advice = f"Run again with --parity-every 1, which tells the two apart. {advice}"
         return report("nan_origin", ranks, seen, cause, advice)
     if ranks or nan_evidence[0].audited or not _in_gradients(keys):
-        seen, cause, advice = _on_every_rank(keys, nan_evidence, step)
+        seen, cause, advice = _on_every_rank(keys, nan_evidence, moment)
+        if "--enable-saturate-infinity" in os.environ.get("NEURON_CC_FLAGS", ""):  # hpcddp sets it on trn1 only
+            advice += (
+                " On trn1, infinities can become NaN, which --enable-saturate-infinity prevents only in transposes; "
+                "mask with a large finite number, not -inf."
+            )
         if unchecked:
             cause += " The evidence is ambiguous: steps went unchecked, so it may have begun earlier, on one rank."
             advice += " --parity-every 1 finds the first bad step."
@@ -110,11 +122,13 @@ def _in_gradients(keys: list[str]) -> bool:
     return any(key.startswith("grads/") for key in keys)
 
 
-def _on_every_rank(keys: list[str], nan_evidence: list[NanEvidence], step: int) -> tuple[str, str, str]:
+def _on_every_rank(keys: list[str], nan_evidence: list[NanEvidence], moment: Moment) -> tuple[str, str, str]:
     """What was seen, its cause and the advice, where no rank stands out."""
-    if not step:
+    if moment.before_updates and moment.step:
+        return "", "The model held it as soon as it was resumed.", "Resume from an earlier checkpoint."
+    if moment.before_updates:
         return "", "The model held it before the first update.", "Check its initialisation and the weights it loads."
-    if any(each.bad_loss or each.bad_gradients for each in nan_evidence):
+    if any(own.bad_loss or own.bad_gradients for own in nan_evidence):
         return (
             f"Every rank's own {'loss' if nan_evidence[0].bad_loss else 'gradient'} has it.",
             "No one rank or sample stands out, so the weights have diverged or the arithmetic fails for all data.",

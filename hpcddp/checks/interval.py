@@ -4,11 +4,26 @@ import math
 import statistics
 import time
 from collections import deque
+from dataclasses import dataclass
 
 BUDGET = 0.02
 # A check also evicts the step's data from the caches, which its own clock does not see.
 _AIM = 0.75 * BUDGET
 _EVICTION_SECONDS = 4e-4  # the part of that which does not shrink with the model
+
+
+@dataclass(frozen=True)
+class Moment:
+    """Where in a run a check takes place."""
+
+    step: int
+    since: int | None  # the last step at which all ranks agreed
+    start: int = 0  # the step that this attempt began at, which is not 0 after a resume
+
+    @property
+    def before_updates(self) -> bool:
+        """Whether the weights are still those that were built or loaded."""
+        return self.step == self.start
 
 
 class Interval:
@@ -27,6 +42,7 @@ class Interval:
         self._paces: deque[float] = deque(maxlen=3)
 
     def due(self, step: int) -> bool:
+        """Whether to check this step. The first always is."""
         if self._last is None:
             return True
         return step - self._last >= self.steps if self.automatic else step % self.steps == 0
@@ -42,6 +58,7 @@ class Interval:
         return [int(1e9 * cost), int(1e9 * min(self._paces))]
 
     def checked(self, step: int, seconds: float, waited: float, summed_timings: list[int]) -> None:
+        """Note what a check cost this rank, and choose the next interval from the sum of all ranks' `timings`."""
         cost, pace = summed_timings
         if self.automatic and pace:
             self.steps, self.measured = max(1, math.ceil(cost / (_AIM * pace))), True

@@ -29,6 +29,7 @@ Status = dict[str, Any]
 
 
 def is_waiting(status: Status) -> bool:
+    """Whether a rank seems to be inside a collective."""
     return bool(status["stack"]) and any(part in status["stack"][-1][0] for part in _WAITING_IN)
 
 
@@ -36,7 +37,7 @@ def _whereabouts(ranks: list[int], status: Status) -> str:
     frames = [
         f"{file}:{line} in {name}"
         for file, line, name in status["stack"]
-        if not any(each in file for each in _PLUMBING)
+        if not any(part in file for part in _PLUMBING)
     ]
     place = f"{name_ranks(ranks).capitalize()}: step {status['step']}, phase '{status['phase']}', innermost call last:"
     return "\n".join([place, *frames[-8:]])
@@ -49,7 +50,8 @@ def blame(topology: Topology, statuses: list[Status | None], step: int, seconds:
         evidence = f"No progress for {seconds:.0f} s. {evidence}"
         return Finding("stall", code, step, ranks, topology.hosts_of(ranks), [], evidence, cause, advice)
 
-    if silent := [rank for rank, status in enumerate(statuses) if status is None]:
+    silent = [rank for rank, status in enumerate(statuses) if status is None]
+    if silent:
         gone = set(silent)
         whole = len(topology.nodes) > 1 and all(
             gone.issuperset(node) or gone.isdisjoint(node) for node in topology.nodes
@@ -76,10 +78,10 @@ def blame(topology: Topology, statuses: list[Status | None], step: int, seconds:
         outvoted = len(groups) > 1 and 2 * len(groups[-1]) > len(known)
         ranks = sorted(set(known) - set(groups[-1] if outvoted else ()))
     evidence = "\n".join(_whereabouts(group, known[group[0]]) for group in groups[:3])
+    others = " The others are waiting for them." if len(ranks) < len(known) else ""
     cause, advice = {
         "stuck": (
-            "These ranks stopped outside any collective."
-            + " The others are waiting for them." * (len(ranks) < len(known)),
+            f"These ranks stopped outside any collective.{others}",
             "See what the last call waits for, often a file system or a loader. If it is only slow, raise "
             "--stall-timeout.",
         ),
@@ -98,7 +100,7 @@ def blame(topology: Topology, statuses: list[Status | None], step: int, seconds:
 
 
 class _Watchdog:
-    """Rank 0 keeps watch. Rank 1 and each other node's first rank stand in when no warden before them answers."""
+    """Rank 0 keeps watch. Rank 1 and each other node's first rank stand in when none before them answers."""
 
     def __init__(self, record: Record, timeout: float, fatal: bool) -> None:
         self._record, self._job, self._timeout, self._fatal = record, record.job, timeout, fatal
@@ -158,6 +160,7 @@ class _Watchdog:
 
 @contextmanager
 def watching(record: Record, timeout: float, fatal: bool = True) -> Iterator[None]:
+    """Report a stall inside the block, and end the job if that is `fatal`. A timeout of 0 is never."""
     watchdog = _Watchdog(record, timeout, fatal)
     record.job.progress.mark(record.job.progress.phase)
     if timeout and record.job.rank in watchdog.watchdog_ranks:

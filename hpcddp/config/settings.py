@@ -1,9 +1,17 @@
 """Options as the code uses them: checked, parsed once and frozen. `Options` is their stored form."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
+from typing import Any
 
-from hpcddp.config.options import Options, parse_balance
+from hpcddp.config.options import (
+    DEFAULT_SNAPSHOT_LIMIT,
+    Options,
+    parse_balance,
+    parse_interval,
+    parse_patterns,
+    parse_size,
+)
 from hpcddp.errors import UsageError, counted
 from hpcddp.mesh import Mesh
 
@@ -30,7 +38,10 @@ class EngineConfig:
     def from_options(cls, options: Options) -> "EngineConfig":
         """The options of the same names."""
         given = {spec.name: getattr(options, spec.name) for spec in fields(cls)}
-        parsed = {"balance": parse_balance(options.balance), "clip_norm_type": float(options.clip_norm_type)}
+        parsed: dict[str, Any] = {
+            "balance": parse_balance(options.balance),
+            "clip_norm_type": float(options.clip_norm_type),
+        }
         return cls(**(given | parsed))
 
     def __post_init__(self) -> None:
@@ -40,10 +51,9 @@ class EngineConfig:
             raise UsageError(f"pipeline schedule {self.pipeline_schedule!r} is unknown; use auto, gpipe or 1f1b.")
         if self.precision not in ("fp32", "bf16"):
             raise UsageError(f"precision {self.precision!r} is unknown; use fp32 or bf16.")
-        if not self.clip_norm_type >= 1 or (self.clip_norm is not None and not self.clip_norm > 0):
+        if not float(self.clip_norm_type) >= 1 or (self.clip_norm is not None and not self.clip_norm > 0):
             raise UsageError(
-                f"cannot clip to {self.clip_norm} in norm {self.clip_norm_type:g}; give a positive size and 1, 2 or "
-                "inf."
+                f"cannot clip to {self.clip_norm} in norm {self.clip_norm_type}; give a positive size and 1, 2 or inf."
             )
         for option, given, owner in (
             ("--stages", self.stages, "pipeline"),
@@ -98,3 +108,27 @@ class EngineConfig:
 
 def _divisors(size: int) -> str:
     return ", ".join(str(count) for count in range(1, size + 1) if size % count == 0)
+
+
+@dataclass(frozen=True)
+class CheckConfig:
+    """Which checks run, and how often."""
+
+    enabled: bool = True
+    every: int | None = 1  # steps between checks; None keeps their cost under 2%
+    audit: bool = False
+    ignore: tuple[str, ...] = ()  # patterns of names that rightly differ by rank
+    snapshot_limit: int = field(default_factory=lambda: parse_size(DEFAULT_SNAPSHOT_LIMIT))
+    cleanup: bool = False  # a run that passes leaves no snapshot
+
+    @classmethod
+    def from_options(cls, options: Options) -> "CheckConfig":
+        """The checks of `train` or `run`."""
+        return cls(
+            enabled=options.compare_params,
+            every=parse_interval(options.parity_every),
+            audit=options.audit,
+            ignore=tuple(parse_patterns(options.ignore_tensors)),
+            snapshot_limit=parse_size(options.snapshot_limit),
+            cleanup=options.cleanup,
+        )

@@ -1,87 +1,188 @@
-"""The one interface to every strategy and backend."""
+"""The training step, the same for every layout and backend."""
 
-from collections.abc import Iterable, Sequence
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
+from hpcddp.engine.batch import StepBatch, cut_batch
 from hpcddp.engine.evaluation import Metrics, evaluate
-from hpcddp.errors import UsageError, counted
-from hpcddp.parallel.base import Strategy
-from hpcddp.tensors.nested import batch_rows, share, take_rows, tensors_in
+from hpcddp.engine.hooks import Hook
+from hpcddp.engine.modes import first_replicas_statistics, module_in_eval_mode
+from hpcddp.engine.passes import Passes, derive_seed
+from hpcddp.engine.update import Update
+from hpcddp.errors import UsageError
+from hpcddp.parallel.apply import Split
+from hpcddp.parallel.extra_state import extra_state
+from hpcddp.tensors.gradient_hooks import GradientHooks
+from hpcddp.tensors.nested import batch_rows
+from hpcddp.tensors.placement import LocalTensor, settings_tensor
 
 
 class Engine:
     """A model that `hpcddp.parallelize` has split. Every rank must call each method, in the same order.
 
-    Give each data rank its own part of the global batch. The stages of one pipeline share a `data_rank`, and all
-    take the same batch.
+    Give each data rank its own part of the global batch. Ranks that share a `data_rank`, as the stages of one
+    pipeline do, all take the same batch. docs/library.md lists the members that are public API.
     """
 
-    def __init__(self, strategy: Strategy) -> None:
-        self._strategy = strategy
-        self.model: nn.Module = strategy.model
-        self.optimizer: Optimizer = strategy.optimizer
-        self.data_rank: int = strategy.data_rank
-        self.data_size: int = strategy.data_size
-        vars(self.optimizer)["_hpcddp_engine"] = self  # lets watch(world, engine.model, engine.optimizer) find it
-
-    @property
-    def steps(self) -> int:
-        """Steps taken so far."""
-        return self._strategy.steps
+    def __init__(
+        self, split: Split, loss: Callable[[Any, Any], Any], schedule: Callable[[int], float] | None, seed: int
+    ) -> None:
+        self.model: nn.Module = split.model.module
+        self.optimizer: Optimizer = split.optimizer.optimizer
+        self.data_rank: int = split.model.mesh.data_rank
+        self.data_size: int = split.model.mesh.data_size
+        self.steps = 0
+        self.parallel, self.seed = split.model, seed
+        self.passes, self.update = Passes(split, loss), Update(split, schedule)
+        self.batch = StepBatch(split.model.backend)  # of the current or last step
+        self.mid_step = False  # there are gradients that no step has reduced yet
+        self.compute_seconds = 0.0
+        self._loss = loss
+        self._last_totals: Tensor | None = None
+        self._hooks: OrderedDict[int, Hook] = OrderedDict()
+        vars(self.optimizer)["hpcddp_engine"] = self  # lets watch(world, engine.model, engine.optimizer) find it
+        split.model.backend.end_step()
 
     def forward_backward(self, inputs: Any, target: Any) -> None:
         """Add a batch's gradient, in as many microbatches as were asked for. Calls accumulate until `step`."""
-        rows = batch_rows(inputs, target)
-        split = self._strategy.plan.split
-        count = min(rows, split.microbatches)
+        model, rows = self.parallel, batch_rows(inputs, target)
         if rows == 0:
             raise UsageError("this batch is empty; give every data rank at least one sample at every step.")
-        if split.strategy == "fsdp" and split.microbatches > 1:  # each forward pass needs every rank
-            count = min(self._strategy.channel.allgather(count))
-        if count == 1:
-            return self.forward_backward_parts([(inputs, target)])
-        if odd := [each for each in tensors_in((inputs, target)) if each.dim() and each.shape[0] != rows]:
-            raise UsageError(
-                f"a batch of {counted(rows, 'sample')} holds a tensor of shape {tuple(odd[0].shape)}, so it cannot be "
-                "cut along the first dimension; cut it yourself and call forward_backward_parts."
-            )
-        spans = [share(rows, count, index) for index in range(count)]
-        self.forward_backward_parts([take_rows((inputs, target), rows, slice(each.start, each.stop)) for each in spans])
+        wanted = model.config.microbatch_count(model.mesh.size)
+        count = min(rows, wanted)
+        if model.config.strategy == "fsdp" and wanted > 1:  # each forward pass needs every rank
+            count = min(model.channel.allgather(count))
+        self.forward_backward_parts(cut_batch((inputs, target), count))
 
     def forward_backward_parts(self, microbatches: Sequence[tuple[Any, Any]]) -> None:
         """`forward_backward` for a batch cut into `(inputs, target)` pairs: under fsdp, as many on each rank."""
-        self._strategy.accumulate(microbatches)
+        began = time.perf_counter()
+        if not self.mid_step:
+            self.mid_step, self.batch = True, StepBatch(self.parallel.backend)
+            self.update.clear_gradients()
+            self._call_hooks("before_step")
+            self.update.begin()
+        self.parallel.job.progress.mark("forward and backward", self.steps + 1)
+        first = len(self.batch.microbatches)
+        self.batch.microbatches += microbatches
+        self.passes.train(self.batch, range(first, len(self.batch.microbatches)), self.seed_of)
+        self.compute_seconds += time.perf_counter() - began
 
     def step(self) -> None:
         """Reduce the gradients to those of the global batch's mean loss, clip them and update the weights."""
-        self._strategy.step()
+        backend = self.parallel.backend
+        self._reduce()
+        self.parallel.job.progress.mark("optimizer step")
+        if not backend.lazy:
+            self._call_hooks("on_gradients")  # an optimizer may change them in place
+        self.update.step_optimizer(self.steps + 1, derive_seed(self.seed, self.steps + 1, "optimizer"))
+        backend.end_step()
+        if backend.lazy:
+            self._call_hooks("on_gradients")
+        self.steps += 1
+        self._call_hooks("after_step")
 
     def skip(self) -> None:
         """Count a step without taking it, which moves the schedule on."""
-        self._strategy.steps += 1
+        self.steps += 1
 
     def loss(self) -> float:
         """The last step's mean loss over the global batch. It waits for the device, but not for other ranks."""
-        if not self._strategy.batches:
+        if self._last_totals is None:
             raise UsageError("there is no loss yet; call forward_backward() and step() first.")
-        total, count = self._strategy.totals.cpu().tolist()
+        total, count = self._last_totals.cpu().tolist()
         return float(total / (count or 1))
 
     def grad_norm(self) -> float:
         """The last step's global gradient norm, before clipping."""
-        strategy = self._strategy
-        if strategy.norm is None:
-            strategy.norm = strategy.global_norm()
-        return float(strategy.norm.cpu())
+        if self.update.norm is None and not self.batch.reduced:
+            raise UsageError("the gradients are reduced only by step(); call grad_norm() after that.")
+        return float(self.update.gradient_norm().cpu())
 
     def evaluate(self, batches: Iterable[tuple[Any, Any]], metrics: Metrics | None = None) -> dict[str, float]:
         """`loss`, `samples` and each metric's mean over all data ranks' batches, the same on every rank.
 
-        Ranks may have different numbers of batches, or none. `metrics(output, target)` gives a batch's means.
+        Ranks may have different numbers of batches, or none. `metrics(output, target)` gives a dict in which each
+        value is the batch's mean, or `(sum, count)`.
         """
         if metrics is not None and not callable(metrics):
             raise UsageError("`metrics` is one function; write lambda output, target: {'name': mean, ...}.")
-        return evaluate(self._strategy, batches, metrics)
+        with nullcontext() if self.mid_step else self.final_weights(), self.eval_mode():
+            scores = evaluate(self.parallel, self.passes.predict, self._loss, batches, metrics)
+            self.update.written.merge_rows()
+        return scores
+
+    def add_hook(self, hook: Hook) -> RemovableHandle:
+        """Call the hook's methods at every step, after those of earlier hooks, until the handle removes it."""
+        handle = RemovableHandle(self._hooks)
+        self._hooks[handle.id] = hook
+        return handle
+
+    # For hpcddp's own checks and checkpoints.
+
+    def tensors(self, *kinds: str) -> list[LocalTensor]:
+        """What this rank holds of these kinds, or else of weights, grads, buffers, optimizer and settings.
+
+        Only for the kind extra_state must every rank call it.
+        """
+        model, update = self.parallel, self.update
+        sources: dict[str, Callable[[], Iterable[LocalTensor]]] = {
+            "weights": model.weights,
+            "grads": update.sync.gradients,
+            "buffers": model.buffers,
+            "optimizer": update.optimizer.state_tensors,
+            "settings": lambda: [settings_tensor(self.optimizer, model.everyone)],
+        }
+        wanted = kinds or list(sources)
+        sources["extra_state"] = lambda: model.channel.together(lambda: extra_state(model))
+        return [piece for kind in wanted for piece in sources[kind]()]
+
+    def hook_local_gradients(self, seen: Callable[[str, Tensor], None]) -> GradientHooks:
+        """Call `seen(name, gradient)` with each gradient of a microbatch's summed loss, before the reduction."""
+
+        def unscaled(name: str, parameter: Tensor, gradient: Tensor) -> None:
+            divisor = self.passes.scale.divisor
+            seen(name, gradient if divisor == 1 else gradient * divisor)
+
+        return self.parallel.hook_gradients(unscaled)
+
+    def compute_gradients(self) -> None:
+        """Reduce and clip as `step` would, but update nothing and call no hook."""
+        self._reduce()
+        self.parallel.backend.end_step()
+
+    def seed_of(self, microbatch: int, data_rank: int | None = None, step: int | None = None) -> int:
+        """Seeding every microbatch afresh makes a resumed run exact without any device's generator state."""
+        data_rank = self.data_rank if data_rank is None else data_rank
+        return derive_seed(self.seed, step or self.steps + 1, data_rank, microbatch)
+
+    @contextmanager
+    def eval_mode(self) -> Iterator[None]:
+        """The model in eval mode, with the same running statistics on every replica."""
+        with first_replicas_statistics(self.parallel), module_in_eval_mode(self.model):
+            yield
+
+    @contextmanager
+    def final_weights(self) -> Iterator[None]:
+        """The weights to evaluate and to keep, which under a schedule-free optimizer are not those that train."""
+        with self.update.optimizer_mode.evaluating(has_state=self.steps > 0):
+            yield
+
+    def _reduce(self) -> None:
+        if not self.mid_step:
+            raise UsageError("step() has no gradients to apply; call forward_backward() first.")
+        self.mid_step = False
+        self.parallel.job.progress.mark("reducing gradients")
+        self.update.reduce_and_clip(self.batch, self.passes.scale)
+        self._last_totals = self.batch.totals
+
+    def _call_hooks(self, event: str) -> None:
+        for hook in list(self._hooks.values()):
+            getattr(hook, event)()

@@ -1,98 +1,146 @@
 """Evaluation that counts every sample once, however unevenly the batches fall on the ranks."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from hpcddp.engine.batch import Batch, loss_sum_and_count
+from hpcddp.engine.user_collectives import checked_collectives
 from hpcddp.errors import UsageError
-from hpcddp.parallel.base import Batch, Strategy, loss_sum_and_count
+from hpcddp.launch.logs import log
+from hpcddp.parallel.model import ParallelModel
 from hpcddp.tensors.nested import batch_rows, map_leaves, take_rows, tensors_in
 
+Loss = Callable[[Any, Any], Any]
 Metrics = Callable[[Any, Any], Mapping[str, Any]]
 
 
-@contextmanager
-def in_eval_mode(strategy: Strategy) -> Iterator[None]:
-    """Every replica takes the first one's running statistics, which are those that model.h5 holds. Afterwards each
-    has its own back, and each module its own mode, since a frozen part may have been in eval mode all along."""
-    modes = [(module, module.training) for module in strategy.model.modules()]
-    local = [piece for piece in strategy.buffer_pieces() if piece.name in strategy.local_buffers]
-    own = {piece.name: piece.host().clone() for piece in local}
-    first: dict[str, torch.Tensor] = {}
-    for theirs in strategy.channel.allgather(
-        {each.name: own[each.name] for each in local if each.peers[0] == strategy.job.rank}
-    ):
-        first |= theirs
-
-    def assign(values: dict[str, torch.Tensor]) -> None:
-        for piece in strategy.buffer_pieces():
-            if piece.name in own:
-                piece.assign(values[piece.name])
-        strategy.backend.end_step()
-
-    assign(first)
-    strategy.model.eval()
-    try:
-        yield
-    finally:
-        for module, training in modes:
-            module.training = training
-    assign(own)
+class _Turn(NamedTuple):
+    inputs: Any
+    target: Any
+    rows: int  # 0 on a rank that has run out, which repeats a batch since a sharded forward pass needs every rank
+    width: int  # the rows with their padding
+    all_rows: list[int]
 
 
-def evaluate(strategy: Strategy, batches: Iterable[Batch], metrics: Metrics | None) -> dict[str, float]:
-    backend = strategy.backend
-    sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))  # each with its weight
-    with in_eval_mode(strategy), torch.no_grad(), backend.seeded(0):
-        for inputs, target, rows, width in _in_lockstep(strategy, batches):
-            strategy.job.progress.mark("evaluation")
-            with backend.autocast(strategy.plan.precision):
-                output = strategy.predict(strategy.to_device(inputs))
-                if backend.lazy:  # the padding is cut off on the host, where a new shape costs no compilation
-                    backend.end_step()
-                    output = map_leaves(
-                        lambda each: each.cpu().float() if each.is_floating_point() else each.cpu(), output
-                    )
-                    output = take_rows(output, width, slice(rows))
-                if output is None or not rows:
-                    continue
-                target = target if backend.lazy else strategy.to_device(target)
-                total, count = loss_sum_and_count(strategy.plan.loss(output, target), rows)
-                measured = metrics(output, target) if metrics else {}
-            if not isinstance(measured, Mapping):
-                raise UsageError(f"metrics gave a {type(measured).__name__}; return a dict of the batch's means.")
-            sums["loss"] += (float(total), float(count))
-            sums["samples"] += (rows, 0)
-            for name, mean in measured.items():
-                sums[name] += (float(mean) * rows, rows)
-    totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
-    for theirs in strategy.channel.allgather(dict(sums)):
-        for name, pair in theirs.items():
-            totals[name] += pair
-    return {name: float(total / weight) if weight else int(total) for name, (total, weight) in totals.items()}
+@dataclass
+class _Metric:
+    """A batch's mean may be over its rows or over what the loss counts, such as tokens. Both sums are kept."""
+
+    by_rows: np.ndarray = field(default_factory=lambda: np.zeros(2))
+    by_count: np.ndarray = field(default_factory=lambda: np.zeros(2))
+    fits: set[str] = field(default_factory=lambda: {"rows", "count"})  # what has made two halves add up to the whole
+
+    def add(self, other: "_Metric") -> None:
+        self.by_rows, self.by_count = self.by_rows + other.by_rows, self.by_count + other.by_count
+        self.fits &= other.fits
+
+    def mean(self, name: str) -> float:
+        by_rows, by_count = (total / weight if weight else math.nan for total, weight in (self.by_rows, self.by_count))
+        if len(self.fits) != 1 and abs(by_rows - by_count) > 1e-6 * abs(by_rows):
+            log.warning(
+                f"the metric {name} may be a mean over samples ({by_rows:.5g}, which is reported) or over what the "
+                f"loss counts ({by_count:.5g}); return it as (sum, count)."
+            )
+        return float(by_count if self.fits == {"count"} else by_rows)
 
 
-def _in_lockstep(strategy: Strategy, batches: Iterable[Batch]) -> Iterator[tuple[Any, Any, int, int]]:
-    """Each batch with its true and padded length. A rank that has run out repeats one with a true length of 0, since
-    a sharded forward pass needs every rank."""
+def evaluate(
+    model: ParallelModel, predict: Callable[[Any], Any], loss: Loss, batches: Iterable[Batch], metrics: Metrics | None
+) -> dict[str, float]:
+    """`predict` gives the model's output, or None on a rank that does not compute it. Every rank must call this."""
+    backend, sums = model.backend, defaultdict[str, _Metric](_Metric)
+
+    def score(turn: _Turn) -> None:
+        with backend.autocast(model.config.precision):
+            output = predict(backend.to_device(turn.inputs))
+            if backend.lazy:  # the padding is cut off on the host, where a new shape costs no compilation
+                backend.end_step()
+                output = map_leaves(lambda out: out.cpu().float() if out.is_floating_point() else out.cpu(), output)
+                output = take_rows(output, turn.width, slice(turn.rows))
+            if output is None or not turn.rows:
+                return
+            target = turn.target if backend.lazy else backend.to_device(turn.target)
+            even = len(set(turn.all_rows)) == 1
+            with nullcontext() if even else checked_collectives(model, all(turn.all_rows)):
+                for name, metric in _measure(output, target, turn.rows, loss, metrics).items():
+                    sums[name].add(metric)
+
+    with torch.no_grad(), backend.seeded(0):
+        for turn in _in_lockstep(model, batches):
+            model.job.progress.mark("evaluation")
+            model.channel.together(lambda turn=turn: score(turn))  # type: ignore[misc]
+    totals = defaultdict[str, _Metric](_Metric)
+    for theirs in model.channel.allgather(dict(sums) if model.mesh.index("tensor") == 0 else {}):
+        for name, metric in theirs.items():
+            totals[name].add(metric)
+    return {name: int(total.by_rows[0]) if name == "samples" else total.mean(name) for name, total in totals.items()}
+
+
+def _measure(output: Any, target: Any, rows: int, loss: Loss, metrics: Metrics | None) -> dict[str, _Metric]:
+    total, count = map(float, loss_sum_and_count(loss(output, target), rows))
+    found = {"loss": _exact(total, count), "samples": _exact(rows, 1)}
+    measured = metrics(output, target) if metrics else {}
+    if not isinstance(measured, Mapping):
+        raise UsageError(f"metrics gave a {type(measured).__name__}; return a dict of the batch's means.")
+    means = {}
+    for name, value in measured.items():
+        if name in ("loss", "samples"):
+            raise UsageError(f"a metric is called {name!r}, which evaluation reports itself; give it another name.")
+        if isinstance(value, tuple | list) and len(value) == 2:
+            found[name] = _exact(float(value[0]), float(value[1]))
+        elif np.ndim(value) == 0 or (isinstance(value, torch.Tensor | np.ndarray) and math.prod(value.shape) == 1):
+            mean = means[name] = float(value)
+            found[name] = _Metric(np.array([mean * rows, rows]), np.array([mean * count if count else 0, count]))
+        else:
+            raise UsageError(f"the metric {name} is no single number; return the batch's mean, or (sum, count).")
+    if means and metrics and count != rows and rows > 1:
+        halves = [take_rows((output, target), rows, cut) for cut in (slice(rows // 2), slice(rows // 2, rows))]
+        if all(tensor.dim() == 0 or len(tensor) < rows for tensor in tensors_in(halves)):
+            _try_weights(found, means, halves, loss, metrics)
+    return found
+
+
+def _exact(total: float, count: float) -> _Metric:
+    return _Metric(np.array([total, count]), np.array([total, count]))
+
+
+def _try_weights(
+    found: dict[str, _Metric], means: dict[str, float], halves: list[Batch], loss: Loss, metrics: Metrics
+) -> None:
+    """Rule out each weighting under which the means of a batch's halves do not give the whole batch's."""
+    rows = [float(batch_rows(*half)) for half in halves]
+    counts = [float(loss_sum_and_count(loss(*half), batch_rows(*half))[1]) for half in halves]
+    parts = [metrics(*half) for half in halves]
+    for name, mean in means.items():
+        for kind, weights in (("rows", rows), ("count", counts)):
+            joined = math.fsum(float(part[name]) * weight for part, weight in zip(parts, weights) if weight)
+            if not math.isclose(joined, mean * math.fsum(weights), rel_tol=1e-4, abs_tol=1e-9) and any(weights):
+                found[name].fits.discard(kind)
+
+
+def _in_lockstep(model: ParallelModel, batches: Iterable[Batch]) -> Iterator[_Turn]:
     remaining, last, width = iter(batches), None, 0
     while True:
         batch = next(remaining, None)
-        lengths = strategy.channel.allgather((0 if batch is None else batch_rows(*batch), last is None))
-        if not any(rows for rows, _ in lengths):
+        lengths = model.channel.allgather((0 if batch is None else batch_rows(*batch), last is None))
+        all_rows = [rows for rows, _ in lengths]
+        if not any(all_rows):
             return
         if any(fresh and not rows for rows, fresh in lengths):
-            lender = next(rank for rank, (rows, _) in enumerate(lengths) if rows)
-            borrowed = strategy.channel.broadcast(map_leaves(torch.Tensor.cpu, batch), lender)
+            lender = next(rank for rank, rows in enumerate(all_rows) if rows)
+            borrowed = model.channel.broadcast(map_leaves(torch.Tensor.cpu, batch), lender)
             last = last or borrowed
         last = batch or last
         assert last is not None
         inputs, have = last[0], batch_rows(*last)
-        width = max(width, *(rows for rows, _ in lengths))
-        if strategy.backend.lazy and have < width and any(True for _ in tensors_in(inputs)):
+        width = max(width, *all_rows)
+        if model.backend.lazy and have < width and any(True for _ in tensors_in(inputs)):
             inputs = take_rows(inputs, have, torch.arange(width) % have)
-        yield inputs, last[1], lengths[strategy.job.rank][0], width
+        yield _Turn(inputs, last[1], all_rows[model.mesh.rank], width, all_rows)

@@ -1,11 +1,14 @@
-"""Ways to split a model, behind one `Engine`."""
+"""From a model to an `Engine`."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
+from hpcddp.backends import routing
 from hpcddp.backends.choice import check_supported
+from hpcddp.config.settings import EngineConfig
 from hpcddp.errors import UsageError
-from hpcddp.parallel.plan import Plan, plan_split
+from hpcddp.launch.logs import log
 from hpcddp.world import World
 
 if TYPE_CHECKING:
@@ -13,7 +16,6 @@ if TYPE_CHECKING:
     from torch.optim import Optimizer
 
     from hpcddp.engine.engine import Engine
-    from hpcddp.parallel.base import Strategy
 
 
 def parallelize(
@@ -48,48 +50,35 @@ def parallelize(
 
     The other arguments are the `train` options of the same names.
     """
-    from hpcddp.engine.engine import Engine
-    from hpcddp.parallel.build import build_model
+    arguments = locals()
+    config = EngineConfig(**{spec.name: arguments[spec.name] for spec in fields(EngineConfig)})
+    return build_engine(world, model, config, loss=loss, optimizer=optimizer, layers=layers, schedule=schedule)
 
-    split = plan_split(world.size, strategy, microbatches, stages, balance, pipeline_schedule, shard_size)
-    check_supported(world.backend.choice, world.size, strategy=strategy, shard_size=shard_size, compile=compile)
-    if precision not in ("fp32", "bf16"):
-        raise UsageError(f"precision {precision!r} is unknown; use fp32 or bf16.")
-    if not float(clip_norm_type) >= 1 or (clip_norm is not None and not clip_norm > 0):
-        raise UsageError(f"cannot clip to {clip_norm} in norm {clip_norm_type}; give a positive size and 1, 2 or inf.")
+
+def build_engine(
+    world: World,
+    model: "nn.Module | Callable[[], nn.Module]",
+    config: EngineConfig,
+    *,
+    loss: Callable[[Any, Any], Any],
+    optimizer: "Callable[[nn.Module], Optimizer]",
+    layers: "Callable[[nn.Module], Sequence[nn.Module]] | None" = None,
+    schedule: Callable[[int], float] | None = None,
+    seed: int | None = None,
+) -> "Engine":
+    """`parallelize` with its options gathered. Without a `seed`, random layers follow rank 0's initial one."""
+    import torch
+
+    from hpcddp.engine.engine import Engine
+    from hpcddp.parallel.apply import split_model
+
+    mesh, choice = config.mesh(world.size, world.rank), world.backend.choice
+    check_supported(choice, world.size, strategy=config.strategy, shard_size=config.shard_size, compile=config.compile)
+    if warning := routing.check_mesh(choice, world.job.topology, mesh):
+        log.warning(warning)
     if isinstance(loss, type):
         raise UsageError(f"`loss` is the class {loss.__name__}; give an instance, {loss.__name__}().")
     if not callable(optimizer):
         raise UsageError("`optimizer` must build one, since the model is split first; pass lambda model: SGD(...).")
-    plan = Plan(
-        split,
-        loss,
-        optimizer,
-        layers,
-        schedule,
-        activation_checkpointing,
-        clip_norm,
-        float(clip_norm_type),
-        precision,
-        compile,
-    )
-    world.backend.tune_allocator(low_memory=strategy in ("fsdp", "pipeline"))
-    return Engine(_strategy_class(strategy, world)(world, build_model(world, model, plan), plan))
-
-
-def _strategy_class(name: str, world: World) -> "type[Strategy]":
-    if world.backend.lazy:
-        from hpcddp.parallel import xla as lazy
-
-        return {"ddp": lazy.LazyReplicated, "zero1": lazy.LazyZero, "fsdp": lazy.LazySharded}[name]
-    if name == "fsdp":
-        from hpcddp.parallel.fsdp import Sharded
-
-        return Sharded
-    if name == "pipeline":
-        from hpcddp.parallel.pipeline import Pipeline
-
-        return Pipeline
-    from hpcddp.parallel.ddp import Replicated, Zero
-
-    return Zero if name == "zero1" else Replicated
+    split = split_model(world, model, config, mesh, optimizer, layers)
+    return Engine(split, loss, schedule, world.job.channel.broadcast(torch.initial_seed()) if seed is None else seed)

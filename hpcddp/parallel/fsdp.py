@@ -1,132 +1,257 @@
-"""Weights, gradients and optimizer state sharded with FSDP2."""
+"""Weights, gradients and optimizer state sharded by rows, with FSDP2."""
 
-import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NoReturn
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
-from torch.distributed.tensor.experimental import implicit_replication
+from torch.distributed.tensor import DTensor
 
+from hpcddp import compat
 from hpcddp.errors import UsageError
-from hpcddp.parallel.base import Batch, Strategy
-from hpcddp.parallel.blocks import checkpoint_activations, sharding_units
-from hpcddp.parallel.buckets import FlatReducer
-from hpcddp.parallel.build import copy_from_first, from_first, to_meta
-from hpcddp.tensors.nested import map_leaves
-from hpcddp.tensors.placement import LocalTensor, place
+from hpcddp.mesh import as_peers
+from hpcddp.parallel.blocks import sharding_units
+from hpcddp.parallel.buckets import make_buckets
+from hpcddp.parallel.gradient_sync import GradientSync
+from hpcddp.parallel.model import ParallelModel
+from hpcddp.parallel.optimizer import RankOptimizer
+from hpcddp.parallel.sparse import sparse_weights
+from hpcddp.tensors.nested import map_leaves, tensors_in
+
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def shard(model: ParallelModel) -> None:
+    """Shard each unit of a model that is on the meta device. Every rank must call it."""
+    mesh, root = model.mesh, model.root
+    units = sharding_units(root)
+    sharded = _shardable(model, units)
+    slots = [
+        (sharded[id(parameter)], owner, attribute)
+        for owner in root.modules()
+        for attribute, parameter in owner.named_parameters(recurse=False)
+        if id(parameter) in sharded
+    ]
+    ignored = {parameter for parameter in root.parameters() if id(parameter) not in sharded}
+    device_mesh = _device_mesh(model)
+    for unit in units:
+        unit.register_forward_hook(_own_memory)
+    for unit in [*units, root]:
+        unit.register_forward_hook(_copy_returned_weights)
+        unit.register_forward_hook(_forbid_double_backward)
+        unit.register_forward_pre_hook(_keep_missing_gradients, with_kwargs=True)
+        fully_shard(unit, mesh=device_mesh, ignored_params=ignored)
+    for name, owner, attribute in slots:
+        model.parameters[name] = getattr(owner, attribute)
+    for name in sharded.values():
+        layout, own = model.layouts[name], mesh.index("shard")
+        peers = as_peers(rank for rank in layout.peers if mesh.at(rank).index("shard") == own)
+        model.layouts[name] = layout.rows(model.parameters[name].shape, own, mesh.shard, peers)
+    model.retie()
+
+
+def _device_mesh(model: ParallelModel) -> DeviceMesh:
+    mesh, backend = model.mesh, model.backend
+    axes = ("replica", "shard") if mesh.replica > 1 else ("shard",)
+    groups = [backend.group_among(mesh.partition(axis)).process_group for axis in axes]
+    ranks = torch.tensor(mesh.ranks(*axes)).view([mesh.count(axis) for axis in axes])
+    return DeviceMesh.from_group(groups, backend.device.type, ranks, mesh_dim_names=axes)
+
+
+def _shardable(model: ParallelModel, units: list[nn.Module]) -> dict[int, str]:
+    """FSDP shards no scalar, empty, integer or sparsely trained tensor, and trains one type in each unit."""
+    owners = {id(parameter): unit for unit in [model.root, *units] for parameter in unit.parameters()}
+    sparse = sparse_weights(model)
+    candidates = {
+        name: value
+        for name, value in model.parameters.items()
+        if id(value) in owners and value.dim() and value.numel() and value.is_floating_point() and name not in sparse
+    }
+    sizes: defaultdict[nn.Module, Counter[torch.dtype]] = defaultdict(Counter)
+    for parameter in candidates.values():
+        if parameter.requires_grad:
+            sizes[owners[id(parameter)]][parameter.dtype] += parameter.nbytes
+    main = {unit: types.most_common(1)[0][0] for unit, types in sizes.items()}
+    return {
+        id(value): name
+        for name, value in candidates.items()
+        if not value.requires_grad or value.dtype == main[owners[id(value)]]
+    }
 
 
 def _own_memory(module: nn.Module, inputs: Any, output: Any) -> Any:
     """FSDP starts a unit's backward from a hook on its output, which an in-place operation on a view would drop."""
-    return map_leaves(lambda tensor: tensor if tensor._base is None else tensor.clone(), output)
+    return map_leaves(lambda tensor: tensor.clone() if compat.is_view(tensor) else tensor, output)
 
 
-def _unshardable(model: nn.Module, units: list[nn.Module]) -> dict[str, nn.Parameter]:
-    """What stays replicated. FSDP shards no scalar, empty or integer tensor, and trains one type in each unit."""
-    owners = {id(each): unit for unit in units for each in unit.parameters()}
-    whole, trained = {}, {}
-    sizes: defaultdict[nn.Module, Counter[torch.dtype]] = defaultdict(Counter)
-    for name, each in model.named_parameters():
-        if not (each.dim() and each.numel() and each.is_floating_point()):
-            whole[name] = each
-        elif each.requires_grad:
-            trained[name] = each
-            sizes[owners.get(id(each), model)][each.dtype] += each.nbytes
-    main = {unit: types.most_common(1)[0][0] for unit, types in sizes.items()}
-    return whole | {name: each for name, each in trained.items() if each.dtype != main[owners.get(id(each), model)]}
+@torch.compiler.disable
+def _copy_returned_weights(module: nn.Module, inputs: Any, output: Any) -> Any:
+    """A unit's gathered weights are freed after its forward pass, also one that it returns."""
+    gathered = {weight.untyped_storage().data_ptr() for weight in module.parameters() if type(weight) is nn.Parameter}
+
+    def own(tensor: Tensor) -> Tensor:
+        plain = tensor.layout == torch.strided and type(tensor) in (Tensor, nn.Parameter)
+        return tensor.clone() if plain and tensor.untyped_storage().data_ptr() in gathered else tensor
+
+    return map_leaves(own, output)
 
 
-class Sharded(Strategy):
-    sharded_gradients = True
+@torch.compiler.disable
+def _keep_missing_gradients(module: nn.Module, args: Any, kwargs: Any) -> None:
+    for tensor in tensors_in((args, kwargs)):
+        compat.keep_missing_gradients(tensor)
 
-    def split(self) -> None:
-        model, device, group = self.model, self.backend.device, self.plan.split.shard_size
-        if self.plan.activation_checkpointing:
-            checkpoint_activations(self.backend, model)
-        copy_from_first(self.channel, list(model.buffers()))
-        buffers = {name: each.to(device) for name, each in model.named_buffers(remove_duplicate=False)}
-        units = sharding_units(model)
-        whole = _unshardable(model, units)
-        initial = {name: to_meta(parameter) for name, parameter in model.named_parameters()}
-        if group == self.job.size:
-            mesh = init_device_mesh(device.type, (group,))
-        else:
-            mesh = init_device_mesh(device.type, (self.job.size // group, group), mesh_dim_names=("replica", "shard"))
-        for unit in units:
-            unit.register_forward_hook(_own_memory)
-            fully_shard(unit, mesh=mesh, ignored_params=set(whole.values()))
-        fully_shard(model, mesh=mesh, ignored_params=set(whole.values()))
-        model.to_empty(device=device)
-        for name, buffer in buffers.items():
-            owner, _, attribute = name.rpartition(".")
-            setattr(model.get_submodule(owner), attribute, buffer)
-        self.parameters = dict(model.named_parameters())
-        self._weights = {name: place("weights", name, each, self.everyone) for name, each in self.parameters.items()}
-        for name, piece in self._weights.items():
-            self.job.progress.mark("sending each rank its shard")
-            values = from_first(self.channel, initial.pop(name))
-            piece.assign(values[piece.box])
-        self._reducer = FlatReducer({name: self.parameters[name] for name in whole}, dist.group.WORLD)
-        self._mixed = bool(whole)
-        self._units = [unit for unit in model.modules() if isinstance(unit, FSDPModule)]
-        for unit in self._units:
+
+@torch.compiler.disable
+def _forbid_double_backward(module: nn.Module, inputs: Any, output: Any) -> None:
+    for tensor in tensors_in(output):
+        if tensor.grad_fn is not None:
+            tensor.register_hook(_refuse_graph)
+
+
+def _refuse_graph(gradient: Tensor) -> None:
+    if torch.is_grad_enabled():  # as it is in backward only under create_graph
+        _refuse("the model or its loss calls autograd.grad with create_graph, whose graph outlives a unit's weights")
+
+
+def _refuse(problem: str) -> NoReturn:
+    raise UsageError(f"{problem} under fsdp. Use --strategy zero1, which keeps each weight whole.")
+
+
+class _GuardedData:
+    """Assigning to a DTensor's `data` changes nothing, and says nothing. This stands in for the attribute."""
+
+    def __get__(self, tensor: Any, owner: type) -> Any:
+        return self if tensor is None else Tensor.data.__get__(tensor)  # type: ignore[attr-defined]
+
+    def __set__(self, tensor: Any, value: Any) -> None:
+        name = getattr(tensor, "hpcddp_name", None)
+        if name is None:
+            Tensor.data.__set__(tensor, value)  # type: ignore[attr-defined]
+        elif not compat.shard_of(value).is_set_to(compat.shard_of(tensor)):  # `weight.data += x` assigns too
+            _refuse(f"the model or its optimizer assigns to {name}.data, where copy_() would work; that is lost")
+
+
+class Fsdp(GradientSync):
+    """FSDP reduces what it shards, and buckets the rest."""
+
+    whole_gradients = False
+
+    def __init__(self, model: ParallelModel) -> None:
+        super().__init__(model)
+        self._sharded = {name: value for name, value in model.parameters.items() if compat.is_dtensor(value)}
+        self._buckets = make_buckets(model, model.parameters.keys() - self._sharded.keys())
+        self._units = [unit for unit in model.root.modules() if isinstance(unit, FSDPModule)]
+        self._used: set[str] = set()
+        self._hooks = model.hook_gradients(self._note_gradient)
+        self._written: dict[str, Tensor] = {}
+        self._tied = self._groups_across_stages()
+        DTensor.data = _GuardedData()  # type: ignore[assignment]
+        names = {id(parameter): name for name, parameter in self._sharded.items()}
+        for name, parameter in self._sharded.items():
+            vars(parameter)["hpcddp_name"] = name
+        for unit in reversed(self._units):  # the root has what no inner unit has taken
             # Gloo has no averaging reduction, and Neuron's integer ones are inexact.
             unit.set_force_sum_reduction_for_comms(True)
-            if hasattr(unit, "set_reduce_scatter_unused_params"):
-                unit.set_reduce_scatter_unused_params(True, recurse=False)
-        self._used: set[str] = set()
-        self.hook_gradients(lambda name, *_: self._used.add(name))
-        self.run_model = self.compiled(model)
-        self.optimizer = self.build_optimizer()
+            compat.reduce_unused_parameters(unit)
+            slots = [
+                (names.pop(id(parameter)), owner, attribute)
+                for owner in unit.modules()
+                for attribute, parameter in owner.named_parameters(recurse=False)
+                if id(parameter) in names
+            ]
+            unit.register_forward_hook(partial(self._compare_copies, slots), prepend=True)
 
-    def weights(self, name: str) -> LocalTensor:
-        # FSDP pads an uneven shard into new memory at the first forward pass, so only the layout can be kept.
-        layout = self._weights[name]
-        with torch.no_grad():
-            parameter: Any = self.parameters[name]
-            return layout.like("weights", name, parameter if layout.shape is None else parameter.to_local())
+    def _groups_across_stages(self) -> dict[str, Any]:
+        """For each weight that several stages use, the ranks that have this same shard of it."""
+        model, groups = self.model, {}
+        for name in model.index.shapes if model.mesh.stage > 1 else ():
+            holders = set(model.holders_of(name))
+            if len(holders) > model.mesh.size // model.mesh.stage:
+                partition = [as_peers(holders.intersection(ranks)) for ranks in model.mesh.partition("stage")]
+                groups[name] = model.backend.group_among(partition)
+        return {name: group for name, group in groups.items() if name in self._sharded}
 
-    def explain(self, error: RuntimeError, batches: Sequence[Batch]) -> None:
-        if "mixed torch.Tensor and DTensor" in str(error):
+    def _note_gradient(self, name: str, parameter: Tensor, gradient: Tensor) -> None:
+        self._used.add(name)
+        if gradient.is_sparse and name in self._sharded:
+            _refuse(f"{name} gets a sparse gradient, which cannot be sharded")
+
+    @torch.compiler.disable
+    @torch.no_grad()
+    def _compare_copies(self, slots: list[tuple[str, nn.Module, str]], *_: object) -> None:
+        """A unit computes with gathered copies of its weights, so whatever forward() writes to those is lost."""
+        index = self.model.mesh.index("shard")
+        for name, owner, attribute in slots:
+            copy, own = getattr(owner, attribute), compat.shard_of(self._sharded[name])
+            if compat.is_dtensor(copy) or not own.numel():
+                continue
+            if copy.requires_grad and name in self.model.index.frozen:
+                _refuse(f"{name} was frozen when the model was split, and cannot be unfrozen")
+            start, bits = index * -(-len(copy) // self.model.mesh.shard), _BITS[own.element_size()]
+            differs = copy[start : start + len(own)].view(bits).ne(own.view(bits)).any()
+            self._written[name] = differs | self._written[name] if name in self._written else differs
+
+    def _check_weights(self) -> None:
+        written, self._written = self._written, {}
+        flags = torch.stack(list(written.values())).tolist() if written else []
+        if any(flags):
+            _refuse(f"forward() writes to the weight {list(written)[flags.index(True)]}, and the write is lost")
+        for name in self.model.index.frozen.intersection(self._sharded):
+            if self._sharded[name].requires_grad:
+                _refuse(f"{name} was frozen when the model was split, and cannot be unfrozen")
+
+    def reduce(self, divisor: Tensor | float) -> None:
+        model = self.model
+        model.channel.together(self._check_weights)
+        here = {name for name, value in model.parameters.items() if name in self._used and value.requires_grad}
+        expected = here == model.parameters.keys() - model.index.frozen
+        used = self.used_anywhere(here) if model.channel.any(not expected) else here
+        self._used.clear()
+        self._hooks.follow_unfrozen()
+        for name, parameter in model.parameters.items():
+            if name not in used:
+                parameter.grad = None
+            elif name in self._tied:
+                parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                self._tied[name].all_reduce([compat.shard_of(parameter.grad)])
+        for bucket in self._buckets:
+            bucket.reduce(1 / model.mesh.data_size, used)
+        self.scale(model.mesh.data_size / divisor)  # both left the mean
+
+    def after_evaluation(self) -> None:
+        self._units[0].reshard()  # the root stays gathered for a backward pass that is not coming
+
+    def explain(self, error: RuntimeError) -> None:
+        if compat.raised_by_dtensor(error):
             raise UsageError(
                 "the model or its loss uses a block's weight outside that block's forward(), where fsdp holds only a "
                 "shard of it. Make it an attribute of the module that uses it too (self.weight = block.weight), or "
                 "use --strategy zero1."
             ) from error
-        super().explain(error, batches)
 
-    def predict(self, inputs: Any) -> Any:
-        output = super().predict(inputs)
-        self.model.reshard()  # type: ignore[operator]  # the root stays gathered for a backward that is not coming
-        return output
 
-    def reduce(self, totals: Tensor) -> None:
-        self.backend.all_reduce([totals])
-        trainable = [name for name in self.parameters if name not in self.names.frozen]
-        used = self.used_anywhere([name for name in trainable if name not in self._used])
-        self._used.clear()
-        for name in trainable:
-            if name not in used:
-                self.parameters[name].grad = None
-        self._reducer.reduce(1 / self.data_size, used)
-        self.scale_gradients(self.scale(totals, self.data_size))  # both left the mean
+class FsdpOptimizer(RankOptimizer):
+    """The user's optimizer on DTensors, and on any weights that stay whole."""
 
-    def update(self) -> None:
+    def step(self) -> None:
         try:
-            with implicit_replication() if self._mixed else nullcontext():
-                super().update()
-        except RuntimeError as error:
-            if not re.search("[Ss]harding (propagation|strategy)", str(error)):
+            with compat.implicit_replication() if self._mixed else nullcontext():
+                self.optimizer.step()
+        except (RuntimeError, AssertionError) as error:
+            if not compat.raised_by_dtensor(error):
                 raise
-            reason = re.split(r"\.\s|\.$|\n", str(error))[0]
+            reason = str(error).partition("\n")[0].partition(". ")[0]
             raise UsageError(
-                f"{self.optimizer_class.__name__}, as it is set up, uses an operation that torch cannot run on sharded "
-                f"weights ({reason}). Use --strategy zero1, which keeps each weight whole, or another optimizer, such "
-                "as AdamW."
+                f"the optimizer {type(self.built).__name__} or a hook on it uses an operation that torch cannot run on "
+                f"sharded weights ({reason}). Use --strategy zero1, which keeps each weight whole, or another "
+                "optimizer, such as AdamW."
             ).on_every_rank() from error
+
+    @cached_property
+    def _mixed(self) -> bool:
+        return not all(map(compat.is_dtensor, self.model.parameters.values()))

@@ -1,23 +1,58 @@
-"""Cutting a sequence of layers into pipeline stages."""
+"""Cutting a model into pipeline stages."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import nn
 
+from hpcddp.backends import routing
+from hpcddp.compat import backward_hooks, forward_hooks, plain_name
+from hpcddp.config.settings import EngineConfig
 from hpcddp.errors import UsageError, counted
-from hpcddp.parallel.blocks import is_sequential
-from hpcddp.parallel.plan import Plan
+from hpcddp.mesh import as_peers
+from hpcddp.parallel.blocks import Chain, is_sequential
+from hpcddp.parallel.model import ParallelModel
+from hpcddp.tensors.layout import Layout
+
+LayersFunction = Callable[[nn.Module], Sequence[nn.Module]]
 
 
-def cut_stages(model: nn.Module, plan: Plan) -> list[list[nn.Module]]:
-    layers, split = _layers(model, plan), plan.split
-    if split.stages > len(layers):
+def cut_stages(model: ParallelModel, layers_of: LayersFunction | None) -> None:
+    """Keep this rank's stage, and note which ranks hold what. One rank runs all the stages itself."""
+    layers = _layers(model.module, layers_of)
+    stages = _balanced(layers, model.config, model.config.stage_count(model.mesh.size))
+    if model.mesh.stage == 1:
+        stages = [layers]
+    model.root = Chain(*stages[model.mesh.index("stage")])
+    _assign_holders(model, stages)
+
+
+def _assign_holders(model: ParallelModel, stages: Sequence[Sequence[nn.Module]]) -> None:
+    users: dict[int, set[int]] = {}
+    for stage, layers in enumerate(stages):
+        for layer in layers:
+            for member in [*layer.parameters(), *layer.buffers(), *layer.modules()]:
+                users.setdefault(id(member), set()).add(stage)
+    mesh, module = model.mesh, model.module
+    ranks: dict[frozenset[int], Sequence[int]] = {}
+    for raw, member in [*module.named_parameters(), *module.named_buffers(), *module.named_modules()]:
+        used = frozenset(users.get(id(member), {0}))  # the first stage keeps what no layer uses
+        if used not in ranks:
+            ranks[used] = as_peers(rank for rank in model.everyone if mesh.at(rank).index("stage") in used)
+        model.holders[plain_name(raw)] = ranks[used]
+        if len(used) > 1 and isinstance(member, nn.Parameter):
+            routing.check_tied_group(model.backend.choice, model.job.topology, ranks[used], raw)
+    model.parameters = {name: value for name, value in model.parameters.items() if mesh.rank in model.holders[name]}
+    model.layouts = {name: Layout(model.holders[name]) for name in model.parameters}
+
+
+def _balanced(layers: list[nn.Module], config: EngineConfig, count: int) -> list[list[nn.Module]]:
+    if count > len(layers):
         raise UsageError(
-            f"{split.stages} stages are more than the model's {counted(len(layers), 'layer')}; give --stages a "
+            f"{count} stages are more than the model's {counted(len(layers), 'layer')}; give --stages a "
             f"number up to {len(layers)} that divides the ranks, or use --strategy fsdp."
         )
-    even = even_balance([sum(each.nbytes for each in layer.parameters()) for layer in layers], split.stages)
-    balance = list(split.balance or even)
+    even = even_balance([sum(weight.nbytes for weight in layer.parameters()) for layer in layers], count)
+    balance = list(config.balance or even)
     if sum(balance) != len(layers):
         raise UsageError(
             f"--balance {','.join(map(str, balance))} sums to {sum(balance)}, and the model has "
@@ -26,24 +61,27 @@ def cut_stages(model: nn.Module, plan: Plan) -> list[list[nn.Module]]:
     return [layers[sum(balance[:stage]) : sum(balance[: stage + 1])] for stage in range(len(balance))]
 
 
-def _layers(model: nn.Module, plan: Plan) -> list[nn.Module]:
-    if plan.layers is None and not is_sequential(model):
+def _layers(model: nn.Module, layers_of: LayersFunction | None) -> list[nn.Module]:
+    if layers_of is None and not is_sequential(model):
         raise UsageError(
             f"a pipeline cannot split {type(model).__name__}, which is no plain nn.Sequential. Add a layers(model) "
             "method that lists the modules in the order that they run, or use --strategy fsdp."
         )
-    if plan.layers is None and (model._forward_pre_hooks or model._forward_hooks or model._backward_hooks):
-        raise UsageError(
-            "the model itself has a hook, which would never run: a pipeline calls only its layers. Move the hook to "
-            "the first or last layer, or use --strategy fsdp."
-        )
-    layers = list(model if plan.layers is None else plan.layers(model))  # type: ignore[arg-type]
-    own = {id(parameter) for parameter in model.parameters()}
+    layers = list(model if layers_of is None else layers_of(model))  # type: ignore[arg-type]
+    own = set(map(id, model.parameters()))
     for index, layer in enumerate(layers):
-        if not isinstance(layer, nn.Module) or any(id(parameter) not in own for parameter in layer.parameters()):
+        if not isinstance(layer, nn.Module) or not own.issuperset(map(id, layer.parameters())):
             raise UsageError(
                 f"item {index} of layers(model), a {type(layer).__name__}, is not a module made of the model's own "
                 "parameters; list the model's modules, or modules that wrap them."
+            )
+    called = {module for layer in layers for module in layer.modules()}
+    for path, module in model.named_modules():
+        encloses = not path or not called.isdisjoint(module.modules())
+        if module not in called and encloses and (forward_hooks(module) or any(backward_hooks(module))):
+            raise UsageError(
+                f"{path or 'the model itself'} has a hook, which would never run: a pipeline calls only its layers. "
+                "Move the hook to the first or last layer, or use --strategy ddp."
             )
     return layers
 

@@ -2,64 +2,67 @@
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
-from hpcddp.backends.base import Backend
+from hpcddp.compat import gradient_hooks, refreshed_attributes
 from hpcddp.errors import UsageError
-from hpcddp.launch.logs import log
 
 
-def check_gradient_hooks(model: nn.Module, strategy: str) -> None:
-    hooked = [
-        name for name, each in model.named_parameters() if each._backward_hooks or each._post_accumulate_grad_hooks
-    ]
-    if not hooked:
-        return
-    if strategy == "fsdp":
-        raise UsageError(
-            f"{hooked[0]} has a gradient hook, which would never run: under fsdp the model computes with copies of "
-            "its parameters. Register the hook in forward(), on a view of the weight, or use --strategy zero1."
-        )
-    log.warning(
-        f"{hooked[0]} has a gradient hook. It gets the gradient of each microbatch's summed loss, not of the batch's "
-        "mean, so masking and scaling work as in one process and clamping does not; verify with --reference 1."
+def check_shardable(model: nn.Module) -> None:
+    """Under fsdp a model computes with copies of its parameters."""
+    for name, parameter in model.named_parameters():
+        if any(gradient_hooks(parameter)):
+            raise hook_on_shard(name)
+    for path, module in model.named_modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+            raise UsageError(
+                f"{path or 'the model'} has a max_norm, so its forward() writes to its weight, and under fsdp that "
+                "write is lost. Use --strategy zero1, which keeps each weight whole."
+            )
+
+
+def hook_on_shard(name: str) -> UsageError:
+    return UsageError(
+        f"{name} has a gradient hook, which would never run on its whole gradient: each rank has only a shard of that. "
+        "Register the hook in forward(), on a view of the weight, or use --strategy zero1 without --tensor-parallel."
     )
 
 
-def check_step_hooks(optimizer: Optimizer, strategy: str, backend: Backend) -> None:
-    hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    if hooked and backend.lazy and strategy != "ddp":
-        raise UsageError(
-            f"the optimizer has a step hook, which would miss the weights: {strategy} on XLA updates shards of its "
-            "own. Do the hook's work in the step() of a subclass, or use --strategy ddp."
-        )
-
-
-def check_shared_memory(model: nn.Module, strategy: str, backend: Backend) -> None:
+def check_shared_memory(model: nn.Module) -> None:
     """Two parameters on one piece of memory stay tied only where neither is ever copied."""
-    if strategy == "ddp" and backend.on_host:
-        return
-    starts: dict[int, str] = {}
-    for name, each in model.named_parameters():
-        start = each.data_ptr() if each.layout == torch.strided and each.numel() else 0
-        if start and (first := starts.setdefault(start, name)) != name:
+    runs = []
+    for name, parameter in model.named_parameters():
+        if parameter.layout == torch.strided and parameter.numel() and parameter.data_ptr():
+            runs.append((parameter.data_ptr(), parameter.nbytes, parameter.is_contiguous(), name))
+    runs.sort(key=lambda run: run[0])
+    for (start, size, dense, first), (next_start, _, _, second) in zip(runs, runs[1:]):
+        if next_start == start or (dense and next_start < start + size):
             raise UsageError(
-                f"{first} and {name} are two parameters in the same memory, and moving or splitting the model would "
-                "untie them. Tie them as one parameter (b.weight = a.weight), and transpose it in forward() if needed."
+                f"{first} and {second} are two parameters in the same memory, and moving or splitting the model would "
+                "untie them. Tie them as one parameter (b.weight = a.weight), and transpose it in forward() if "
+                "needed; or on the CPU use --strategy ddp."
             )
 
 
 def release_derived(model: nn.Module) -> None:
     """A tensor computed from a parameter holds it in place. Pruning and weight_norm compute theirs before each call."""
     for path, module in model.named_modules():
-        hooks = module._forward_pre_hooks.values()
-        refreshed = {getattr(hook, field, None) for hook in hooks for field in ("name", "_tensor_name")}
         for name, value in vars(module).items():
             if not isinstance(value, Tensor) or value.grad_fn is None:
                 continue
-            if name not in refreshed:
+            if name not in refreshed_attributes(module):
                 raise UsageError(
                     f"{f'{path}.{name}'.lstrip('.')} was computed from a parameter when the model was built, and "
-                    "cannot follow it to another rank or device. Compute it in forward(), or detach() it."
+                    "cannot follow it to another rank or device. Compute it in forward(), or detach() it; or on the "
+                    "CPU use --strategy ddp."
                 )
             vars(module)[name] = value.detach()
+
+
+def check_sync_batch_norm(model: nn.Module) -> None:
+    """torch has no kernels for it on the CPU."""
+    for path, module in model.named_modules():
+        if isinstance(module, nn.SyncBatchNorm) and module.training:
+            raise UsageError(
+                f"{path or 'the model'} is a SyncBatchNorm, which torch cannot train on this backend. Use BatchNorm, "
+                "which normalises each rank's batch by itself, or GroupNorm, which no split changes."
+            )

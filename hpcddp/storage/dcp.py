@@ -19,6 +19,7 @@ from torch.distributed.checkpoint.planner import LoadPlan, SavePlan, TensorWrite
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from hpcddp.storage.manifest import Damaged
+from hpcddp.tensors.layout import Box, Layout
 from hpcddp.tensors.placement import LocalTensor
 
 _METADATA_CLASSES = {
@@ -32,17 +33,18 @@ _METADATA_CLASSES = {
 }
 
 
-def _chunk(piece: LocalTensor) -> ChunkStorageMetadata:
-    return ChunkStorageMetadata(torch.Size(piece.offset or [0] * piece.tensor.dim()), torch.Size(piece.sizes))
+def _chunk(box: Box) -> ChunkStorageMetadata:
+    return ChunkStorageMetadata(torch.Size(box.offset), torch.Size(box.sizes))
 
 
 class _SavePlanner(dcp.DefaultSavePlanner):
     def __init__(self, pieces: Sequence[LocalTensor]) -> None:
         super().__init__()
-        self._pieces = {piece.key: piece for piece in pieces}
+        self._boxes = {(piece.key, box.offset): (piece, box) for piece in pieces for box in piece.boxes}
 
     def resolve_data(self, write_item: WriteItem) -> Tensor:
-        return self._pieces[write_item.index.fqn].host()
+        piece, box = self._boxes[write_item.index.fqn, tuple(write_item.index.offset or ())]
+        return piece.host()[box.local] if len(piece.boxes) == 1 else piece.host()[box.local].clone()
 
 
 def write_tensors(folder: Path, rank: int, pieces: Sequence[LocalTensor]) -> tuple[SavePlan, list[Any]]:
@@ -50,13 +52,15 @@ def write_tensors(folder: Path, rank: int, pieces: Sequence[LocalTensor]) -> tup
     warnings.filterwarnings("ignore", "TypedStorage is deprecated", module="torch.distributed.checkpoint")  # torch 2.9
     items = [
         WriteItem(
-            MetadataIndex(piece.key, _chunk(piece).offsets),
+            MetadataIndex(piece.key, box.offset),
             WriteItemType.SHARD,
             tensor_data=TensorWriteData(
-                _chunk(piece), TensorProperties(piece.tensor.dtype), torch.Size(piece.whole_shape)
+                _chunk(box), TensorProperties(piece.tensor.dtype), torch.Size(piece.whole_shape)
             ),
         )
         for piece in pieces
+        for box in piece.boxes
+        if box.first
     ]
     writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
     writer.set_up_storage_writer(False)
@@ -103,10 +107,18 @@ class Reader(dcp.FileSystemReader):
         for piece in pieces:
             stored: Any = self.metadata.state_dict_metadata[piece.key]
             values = torch.empty(piece.sizes, dtype=stored.properties.dtype)
-            if values.numel():
-                plan = LoadPlan(create_read_items_for_chunk_list(piece.key, stored, [_chunk(piece)]))
-                self.read_data(plan, _LoadPlanner(values)).wait()
+            for box in piece.boxes if values.numel() else ():
+                plan = LoadPlan(create_read_items_for_chunk_list(piece.key, stored, [_chunk(box)]))
+                self.read_data(plan, _LoadPlanner(values[box.local])).wait()
             piece.assign(values)
+
+    def read(self, key: str) -> Tensor:
+        """One stored tensor, whole."""
+        stored: Any = self.metadata.state_dict_metadata[key]
+        kind, _, name = key.partition("/")
+        whole = LocalTensor(kind, name, torch.empty(stored.size, dtype=stored.properties.dtype), Layout(()))
+        self.read_into([whole])
+        return whole.tensor
 
 
 class _LoadPlanner(dcp.DefaultLoadPlanner):

@@ -13,7 +13,7 @@ import xxhash
 from hpcddp.errors import UsageError
 from hpcddp.runs.folder import sync_to_disk
 
-FORMAT = 1
+FORMAT = 2
 NAME = "manifest.json"
 Manifest = dict[str, Any]
 

@@ -1,6 +1,7 @@
 """Tensors inside nested batches."""
 
 import copy
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
@@ -11,7 +12,7 @@ from hpcddp.errors import UsageError
 
 
 def map_leaves(change: Callable[[Any], Any], value: Any, kind: type = Tensor) -> Any:
-    """A copy of nested tuples, lists and mappings with `change` applied to each leaf of type `kind`."""
+    """A copy of nested tuples, lists, mappings and dataclasses with `change` applied to each leaf of type `kind`."""
     if isinstance(value, kind):
         return change(value)
     if isinstance(value, Mapping):
@@ -22,15 +23,46 @@ def map_leaves(change: Callable[[Any], Any], value: Any, kind: type = Tensor) ->
     if isinstance(value, tuple | list):
         items = [map_leaves(change, item, kind) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if _is_record(value):
+        changed = copy.copy(value)
+        for spec in dataclasses.fields(value):
+            object.__setattr__(changed, spec.name, map_leaves(change, getattr(value, spec.name), kind))
+        return changed
     return value
 
 
+def _is_record(value: Any) -> bool:
+    return dataclasses.is_dataclass(value) and not isinstance(value, type)
+
+
+def to_device(value: Any, device: torch.device) -> Any:
+    """Move a batch's tensors, and the objects in it that move themselves, as graph batches do."""
+
+    def move(leaf: Any) -> Any:
+        return leaf.to(device, non_blocking=True) if isinstance(leaf, Tensor) else leaf.to(device)
+
+    return map_leaves(move, value, _Movable)
+
+
+class _HasTo(type):
+    def __instancecheck__(cls, value: object) -> bool:
+        return callable(getattr(type(value), "to", None)) and not isinstance(value, Mapping | tuple)
+
+
+class _Movable(metaclass=_HasTo):
+    """Anything with a `to` method."""
+
+
 def tensors_in(value: Any) -> Iterator[Tensor]:
+    """The tensors that `map_leaves` would change, in its order."""
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, Mapping | tuple | list):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from tensors_in(item)
+    elif _is_record(value):
+        for spec in dataclasses.fields(value):
+            yield from tensors_in(getattr(value, spec.name))
 
 
 def call(model: Callable[..., Any], inputs: Any) -> Any:

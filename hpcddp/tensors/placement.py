@@ -1,32 +1,27 @@
-"""Where each tensor lives: the part of it that this rank holds, and the ranks that should hold the same bits."""
+"""The tensors that a rank holds, each under its logical name and with its layout."""
 
 import json
-import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
+from torch import Tensor
 
-from hpcddp.config.options import MAX_TENSORS
-from hpcddp.errors import UsageError
+from hpcddp.compat import is_dtensor, is_strided_shard
+from hpcddp.mesh import as_peers
 from hpcddp.tensors.host import to_host
-
-_WRAPPERS = ("_orig_mod.", "_checkpoint_wrapped_module.", "_fsdp_wrapped_module.", "_fpw_module.")
+from hpcddp.tensors.layout import Box, Layout
 
 
 @dataclass(slots=True)
 class LocalTensor:
     """What one rank holds of one logical tensor."""
 
-    kind: str  # weights, grads, buffers, optimizer, settings or local_grads
+    kind: str  # weights, grads, buffers, optimizer, settings, local_grads or extra_state
     name: str
     tensor: Tensor
-    peers: Sequence[int]  # from `as_peers`: the ranks that hold this same part, this one among them
-    shape: tuple[int, ...] | None = None  # for a shard, the whole tensor's
-    offset: tuple[int, ...] = ()
+    layout: Layout
     local: bool = False  # peers rightly differ
 
     @property
@@ -34,97 +29,65 @@ class LocalTensor:
         return f"{self.kind}/{self.name}"
 
     @property
+    def peers(self) -> Sequence[int]:
+        return self.layout.peers
+
+    @property
+    def is_shard(self) -> bool:
+        return self.layout.shape is not None
+
+    @property
     def whole_shape(self) -> tuple[int, ...]:
-        return tuple(self.tensor.shape) if self.shape is None else self.shape
+        return tuple(self.tensor.shape) if self.layout.shape is None else self.layout.shape
 
     @property
     def sizes(self) -> tuple[int, ...]:
-        """The shape without the padding that XLA's shards have."""
-        if self.shape is None:
-            return tuple(self.tensor.shape)
-        return tuple(max(0, min(n, end - at)) for n, end, at in zip(self.tensor.shape, self.shape, self.offset))
+        """The shape without padding."""
+        return self.layout.sizes if self.is_shard else tuple(self.tensor.shape)
 
     @property
-    def box(self) -> tuple[slice, ...]:
-        """Where this part lies in the whole tensor."""
-        return tuple(slice(at, at + size) for at, size in zip(self.offset, self.sizes))
+    def offset(self) -> tuple[int, ...]:
+        """Where a shard's first box starts in the whole tensor."""
+        return self.layout.boxes[0].offset if self.is_shard else ()
+
+    @property
+    def boxes(self) -> Sequence[Box]:
+        """Where its blocks lie in the whole tensor. Only a shard of a fused weight has more than one."""
+        if self.is_shard:
+            return self.layout.boxes
+        everything = tuple(slice(0, size) for size in self.tensor.shape)
+        return [Box(everything, everything)]
 
     def like(self, kind: str, name: str, tensor: Tensor) -> "LocalTensor":
         """A tensor that is laid out as this one is."""
-        return LocalTensor(kind, name, tensor, self.peers, self.shape, self.offset)
+        return LocalTensor(kind, name, tensor, self.layout)
 
     def host(self) -> Tensor:
-        whole = to_host(self.tensor)
-        return whole if self.shape is None else whole[tuple(map(slice, self.sizes))].contiguous()
+        """Its values in host memory, without padding."""
+        values = to_host(self.tensor)
+        return values[tuple(map(slice, self.sizes))].contiguous() if self.is_shard else values
+
+    def cut(self, whole: Any, dtype: torch.dtype | None = None) -> Tensor:
+        """This rank's part of the whole tensor, or of anything that gives tensors when it is sliced."""
+        if len(self.boxes) == 1:
+            return torch.as_tensor(whole[self.boxes[0].whole], dtype=dtype)
+        part = torch.empty(self.sizes, dtype=dtype or whole.dtype)
+        for box in self.boxes:
+            part[box.local] = whole[box.whole]
+        return part
 
     def assign(self, values: Tensor) -> None:
+        """Overwrite it with values shaped as `host()` gives them."""
         if values.shape != self.tensor.shape:
             padded = values.new_zeros(self.tensor.shape)
             padded[tuple(map(slice, values.shape))] = values
             values = padded
         with torch.no_grad():
-            self.tensor.copy_(values)
-
-
-@dataclass
-class ModelIndex:
-    """The logical model, which is the same on every rank however it is split."""
-
-    shapes: dict[str, tuple[int, ...]]  # of each parameter, under its first name
-    aliases: dict[str, list[str]]  # the further names of a tied tensor
-    frozen: set[str]
-    transient: set[str]  # buffers that state_dict() leaves out
-    statistics: set[str]  # buffers that follow each rank's own batches
-
-    @classmethod
-    def of(cls, model: nn.Module, prefix: str = "") -> "ModelIndex":
-        first: dict[int, str] = {}
-        names = cls({}, {}, set(), set(), set())
-        for raw, tensor in [*model.named_parameters(prefix, True, False), *model.named_buffers(prefix, True, False)]:
-            name = plain_name(raw)
-            if first.setdefault(id(tensor), name) != name:
-                names.aliases.setdefault(first[id(tensor)], []).append(name)
-            elif isinstance(tensor, nn.Parameter):
-                names.shapes[name] = tuple(tensor.shape)
-                if not tensor.requires_grad:
-                    names.frozen.add(name)
-        if len(first) > MAX_TENSORS:
-            raise UsageError(
-                f"the model has {len(first):,} tensors, over the limit of {MAX_TENSORS:,}; stack small ones together."
-            ).on_every_rank()
-        for path, module in model.named_modules(prefix=prefix):
-            own = {plain_name(name): name.rpartition(".")[2] for name, _ in module.named_buffers(path, False)}
-            names.transient |= {name for name, last in own.items() if last in module._non_persistent_buffers_set}
-            if getattr(module, "track_running_stats", False) and not isinstance(module, nn.SyncBatchNorm):
-                names.statistics |= set(own)
-        return names
-
-    def absorb(self, other: "ModelIndex") -> None:
-        for field in fields(self):
-            getattr(self, field.name).update(getattr(other, field.name))
-
-
-def as_peers(ranks: Iterable[int]) -> Sequence[int]:
-    """One spelling for each set of ranks, which is cheap to hash where it can be a range."""
-    ordered = tuple(sorted(ranks))
-    span = range(ordered[0], ordered[-1] + 1, ordered[1] - ordered[0] if len(ordered) > 1 else 1)
-    return span if tuple(span) == ordered else ordered
-
-
-def plain_name(name: str) -> str:
-    for wrapper in _WRAPPERS:
-        name = name.replace(wrapper, "")
-    return name
-
-
-def is_dtensor(tensor: object) -> bool:
-    if type(tensor) in (Tensor, nn.Parameter):
-        return False
-    module = sys.modules.get("torch.distributed.tensor")  # slow to import, and absent unless someone uses it
-    return module is not None and isinstance(tensor, module.DTensor)
+            self.tensor.copy_(values.to_sparse(layout=self.tensor.layout) if self.tensor.is_sparse else values)
 
 
 def local_part(tensor: Tensor) -> Tensor:
+    """A DTensor's shard on this rank, or a plain tensor itself."""
     if not is_dtensor(tensor):
         return tensor
     with torch.no_grad():
@@ -134,11 +97,11 @@ def local_part(tensor: Tensor) -> Tensor:
 def place(kind: str, name: str, tensor: Any, peers: Sequence[int]) -> LocalTensor:
     """A DTensor says where it lives; a plain tensor is replicated on `peers`."""
     if not is_dtensor(tensor):
-        return LocalTensor(kind, name, tensor, peers)
+        return LocalTensor(kind, name, tensor, Layout(peers))
     mesh, at = tensor.device_mesh, tensor.device_mesh.get_coordinate()
     sizes, offset = list(tensor.shape), [0] * tensor.dim()
-    # FSDP over tensor parallelism cuts what the inner mesh dimension has cut already, and marks that with a stride.
-    for axis, how in sorted(enumerate(tensor.placements), key=lambda item: hasattr(item[1], "split_factor")):
+    # FSDP over tensor parallelism cuts what the inner mesh dimension has cut already.
+    for axis, how in sorted(enumerate(tensor.placements), key=lambda item: is_strided_shard(item[1])):
         if hasattr(how, "dim"):
             chunk = -(-sizes[how.dim] // mesh.size(axis))
             start = min(sizes[how.dim], chunk * at[axis])
@@ -146,20 +109,20 @@ def place(kind: str, name: str, tensor: Any, peers: Sequence[int]) -> LocalTenso
             sizes[how.dim] = min(chunk, sizes[how.dim] - start)
     same = tuple(slice(None) if how.is_replicate() else at[axis] for axis, how in enumerate(tensor.placements))
     ranks = as_peers(mesh.mesh[same].flatten().tolist())
-    return LocalTensor(kind, name, local_part(tensor), ranks, tuple(tensor.shape), tuple(offset))
+    return LocalTensor(kind, name, local_part(tensor), Layout.block(ranks, tensor.shape, offset, sizes))
 
 
 def state_tensors(
     weights: LocalTensor, state: Mapping[str, Any], peers: Sequence[int] | None = None
 ) -> Iterator[LocalTensor]:
     """A parameter's optimizer state. `peers` is for state that is not replicated as the parameter is."""
+    whole = Layout(weights.peers if peers is None else peers)
+    like_weights = Layout(whole.peers, weights.layout.shape, weights.layout.spans) if peers else weights.layout
     for key, value in state.items():
         if isinstance(value, Tensor):
             tensor = local_part(value)
-            piece = weights.like("optimizer", f"{weights.name}:{key}", tensor)
-            if tensor.shape != weights.tensor.shape:
-                piece.shape, piece.offset = None, ()
-            yield piece if peers is None else replace(piece, peers=peers)
+            layout = like_weights if tensor.shape == weights.tensor.shape else whole
+            yield LocalTensor("optimizer", f"{weights.name}:{key}", tensor, layout)
 
 
 def group_settings(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
@@ -181,55 +144,6 @@ def group_settings(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
 
 
 def settings_tensor(optimizer: torch.optim.Optimizer, peers: Sequence[int]) -> LocalTensor:
+    """The groups' settings as bytes, so that they are compared like any tensor."""
     text = bytearray(json.dumps(group_settings(optimizer)).encode())
-    return LocalTensor("settings", "param_groups", torch.frombuffer(text, dtype=torch.uint8), peers)
-
-
-class GradientHooks:
-    """Calls `seen(name, parameter, gradient)` with each gradient that backward computes, before any reduction."""
-
-    def __init__(
-        self, model: nn.Module, parameters: Iterable[tuple[str, Tensor]], seen: Callable[[str, Tensor, Tensor], None]
-    ) -> None:
-        self._seen = seen
-        self._handles: list[RemovableHandle] = []
-        self._hooked: dict[str, Tensor] = {}
-        sharded = {}
-        for name, parameter in parameters:
-            if is_dtensor(parameter):
-                sharded[id(parameter)] = name
-            else:
-                self._hook(name, parameter)
-        if sharded:
-            from torch.distributed.fsdp import FSDPModule
-
-            # FSDP computes with whole copies, which exist only once it has gathered them for a forward pass.
-            for unit in model.modules():
-                if isinstance(unit, FSDPModule):
-                    self._hook_when_gathered(unit, sharded)
-
-    def _hook_when_gathered(self, unit: nn.Module, sharded: dict[int, str]) -> None:
-        slots = [
-            (sharded[id(parameter)], owner, attribute)
-            for owner in unit.modules()
-            for attribute, parameter in owner.named_parameters(recurse=False)
-            if id(parameter) in sharded
-        ]
-
-        @torch.compiler.disable
-        def gathered(*_: object) -> None:
-            for name, owner, attribute in slots:
-                parameter = getattr(owner, attribute)
-                if self._hooked.get(name) is not parameter and not is_dtensor(parameter):
-                    self._hook(name, parameter)
-
-        self._handles.append(unit.register_forward_hook(gathered, prepend=True))  # before FSDP's own reshards
-
-    def _hook(self, name: str, parameter: Tensor) -> None:
-        if parameter.requires_grad:
-            self._hooked[name] = parameter
-            self._handles.append(parameter.register_hook(lambda gradient: self._seen(name, parameter, gradient)))
-
-    def remove(self) -> None:
-        for handle in self._handles:
-            handle.remove()
+    return LocalTensor("settings", "param_groups", torch.frombuffer(text, dtype=torch.uint8), Layout(peers))

@@ -1,6 +1,7 @@
 """Bringing tensors to rank 0 over the host channel, one at a time."""
 
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -24,20 +25,18 @@ def stream(job: Job, pieces: Sequence[LocalTensor], wanted: Sequence[Wanted]) ->
         job.progress.mark("gathering tensors")
         if rank == channel.rank:
             piece = own.get(key)
-            held = piece and LocalTensor(piece.kind, piece.name, piece.host(), (), piece.shape, piece.offset)
+            held = piece and LocalTensor(piece.kind, piece.name, piece.host(), replace(piece.layout, peers=()))
             if rank == 0:
                 yield held
                 continue
-            channel.send(
-                held and (held.kind, held.name, held.tensor.shape, held.tensor.dtype, held.shape, held.offset), 0
-            )
+            channel.send(held and (held.kind, held.name, held.tensor.shape, held.tensor.dtype, held.layout), 0)
             if held:
                 channel.send_array(as_array(held.tensor), 0)
         elif header := channel.receive(rank):
-            kind, name, sizes, dtype, shape, offset = header
+            kind, name, sizes, dtype, layout = header
             tensor = torch.empty(sizes, dtype=dtype)
             channel.receive_array(as_array(tensor), rank)
-            yield LocalTensor(kind, name, tensor, (), shape, offset)
+            yield LocalTensor(kind, name, tensor, layout)
         else:
             yield None
     channel.barrier()
@@ -56,5 +55,6 @@ def gather_whole(job: Job, pieces: Sequence[LocalTensor], kinds: Collection[str]
     for piece in stream_logical(job, pieces, kinds):
         if piece.key not in whole:
             whole[piece.key] = torch.empty(piece.whole_shape, dtype=piece.tensor.dtype)
-        whole[piece.key][piece.box] = piece.tensor
+        for box in piece.boxes:
+            whole[piece.key][box.whole] = piece.tensor[box.local]
     return whole

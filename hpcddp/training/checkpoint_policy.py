@@ -11,14 +11,14 @@ from torch import Tensor
 
 from hpcddp.checkpointing.checkpoints import newest_good
 from hpcddp.checkpointing.saving import Saver, unshared_hosts
-from hpcddp.checks.checker import Checker
+from hpcddp.checks.monitor import Monitor
 from hpcddp.checks.replicas.causes import tensor_names
 from hpcddp.checks.replicas.difference import measure
 from hpcddp.config.options import Options, parse_period
+from hpcddp.engine.engine import Engine
 from hpcddp.errors import EXIT_PARITY, ParityError, UsageError, name_ranks, name_some
 from hpcddp.launch import signals
 from hpcddp.launch.logs import log
-from hpcddp.parallel.base import Strategy
 from hpcddp.record import Record
 from hpcddp.runs.folder import step_name
 
@@ -28,7 +28,8 @@ def can_checkpoint(record: Record, options: Options) -> bool:
     assert record.path is not None
     if options.checkpoint_every == "off" and not (options.resume or options.resume_from):
         return False
-    if not (hosts := unshared_hosts(record.job, record.path)):
+    hosts = unshared_hosts(record.job, record.path)
+    if not hosts:
         return options.checkpoint_every != "off"
     problem = f"{name_some(hosts)} cannot see {record.path}, and checkpoints need a folder that all nodes share"
     if options.checkpoint_every or options.resume or options.resume_from or options.on_mismatch == "rollback":
@@ -43,20 +44,20 @@ class CheckpointPolicy:
     """Every rank must make each call."""
 
     def __init__(
-        self, record: Record, options: Options, strategy: Strategy, checker: Checker, enabled: bool, run: dict[str, Any]
+        self, record: Record, options: Options, engine: Engine, monitor: Monitor, enabled: bool, run: dict[str, Any]
     ) -> None:
         assert record.path is not None
-        self._record, self._options, self._strategy, self._checker = record, options, strategy, checker
+        self._record, self._options, self._engine, self._monitor = record, options, engine, monitor
         self._job, self._folder, self._run = record.job, record.path / "checkpoints", run
         self.enabled = enabled
-        self._saver = Saver(strategy, self._folder, options.keep)
+        self._saver = Saver(engine, self._folder, options.keep)
         self._steps, self._seconds = parse_period(options.checkpoint_every)
         self._saved_at = time.monotonic()
         self._failure: ParityError | None = None  # the one that is being replayed
         self._failed_step = 0
         self._failed_state: dict[str, Tensor] = {}
 
-    def agree(self, step: int) -> tuple[bool, bool]:
+    def should_save_or_stop(self, step: int) -> tuple[bool, bool]:
         """Whether to save and whether to stop after this step. Deciding first lets every check cover that step."""
         late = self._seconds is not None and self._job.rank == 0 and time.monotonic() - self._saved_at >= self._seconds
         flags = np.array([signals.requested.is_set(), late, self._saver.busy], np.int64)
@@ -70,9 +71,9 @@ class CheckpointPolicy:
         """The step's checks must have passed."""
         self.publish()
         self._saved_at = time.monotonic()
-        self._checker.check_devices(self._strategy.steps)
-        if not self._options.compare_params and not self._checker.all_finite():
-            log.warning(f"step {self._strategy.steps} is not finite, so it gets no checkpoint.")
+        self._monitor.check_devices()
+        if not self._options.compare_params and not self._monitor.all_finite():
+            log.warning(f"step {self._engine.steps} is not finite, so it gets no checkpoint.")
             return
         self._saver.begin(
             {"train": self._run}, eval_loss if eval_loss is None or math.isfinite(eval_loss) else None, overlap
@@ -81,6 +82,7 @@ class CheckpointPolicy:
             self.publish()
 
     def publish(self) -> None:
+        """Wait for the checkpoint that is being written, if there is one, and make it the newest."""
         if self._saver.pending:
             step = int(self._saver.publish().name.removeprefix("step-"))
             self._record.set_checkpoint(step)
@@ -96,25 +98,26 @@ class CheckpointPolicy:
         return self._failure is not None
 
     def _suspect_tensors(self, error: ParityError) -> dict[str, Tensor]:
-        names = {name for each in error.findings for name in each.tensors[:4]}
-        pieces = [each for each in self._strategy.pieces() if names.intersection(tensor_names([each.key]))]
-        return {each.key: each.host().clone() for each in pieces if not each.local}
+        names = {name for finding in error.findings for name in finding.tensors[:4]}
+        tensors = [local for local in self._monitor.subject.tensors() if names.intersection(tensor_names([local.key]))]
+        return {local.key: local.host().clone() for local in tensors if not local.local}
 
     def roll_back(self, error: ParityError) -> None:
         """Go back to the last checkpoint, or raise if that is not wanted or the fault has come back."""
-        record, step = self._record, self._strategy.steps
+        record, step = self._record, self._engine.steps
         self.publish()  # it was verified before this fault, and is the way back
         # A step that the reference rejects would be rejected again.
-        if self._options.on_mismatch != "rollback" or any(each.check == "reference" for each in error.findings):
+        if self._options.on_mismatch != "rollback" or any(finding.check == "reference" for finding in error.findings):
             raise error
         if self.replaying:
-            for each in error.findings:
-                each.evidence += (
+            for finding in error.findings:
+                finding.evidence += (
                     f" It came back when the steps were replayed and each was checked, so step {step} "
                     "is the first bad one."
                 )
             record.record_findings(error.findings, EXIT_PARITY)
-            if hosts := record.result.suspect_hosts:
+            hosts = record.result.suspect_hosts
+            if hosts:
                 error.findings[0].advice += f" With Slurm: --exclude={','.join(hosts)}"
                 record.record_findings(error.findings, EXIT_PARITY)
             raise error
@@ -124,13 +127,13 @@ class CheckpointPolicy:
         error.snapshot = self._job.channel.on_root(lambda: self._keep_snapshot(error, step))
         log.warning(f"{error}\nrolling back to step {checkpoint.manifest['step']}, to replay with every step checked")
         self._failure, self._failed_step, self._failed_state = error, step, self._suspect_tensors(error)
-        checkpoint.load(self._strategy, keep_lr=True)
-        record.clear_findings(self._strategy.steps)
-        self._checker.agreed_at = self._strategy.steps
+        checkpoint.load(self._engine, keep_lr=True)
+        record.clear_findings(self._engine.steps)
+        self._monitor.go_back()
         if record.folder is not None:
-            record.folder.cut_metrics(self._strategy.steps)
+            record.folder.cut_metrics(self._engine.steps)
             record.folder.note(
-                "rollback", step=step, to=self._strategy.steps, findings=[asdict(each) for each in error.findings]
+                "rollback", step=step, to=self._engine.steps, findings=[asdict(finding) for finding in error.findings]
             )
 
     def _keep_snapshot(self, error: ParityError, step: int) -> str | None:
@@ -142,23 +145,24 @@ class CheckpointPolicy:
         (self._record.path / "parity" / f"{step_name(step)}.h5").rename(self._record.path / "parity" / name)
         return str(Path(error.snapshot).with_name(name))
 
-    def passed(self) -> None:
+    def on_step_verified(self) -> None:
         """A step has passed its checks. If it is the one that failed before, that fault was transient."""
-        if self._failure is None or self._strategy.steps < self._failed_step:
+        if self._failure is None or self._engine.steps < self._failed_step:
             return
         now = self._suspect_tensors(self._failure)
         own = {key: measure(was, now.get(key)).largest for key, was in self._failed_state.items()}
         gaps = self._job.channel.allgather(own)
-        for each in self._failure.findings:
+        for finding in self._failure.findings:
             # The replay settles a tie. Gradients carry some of the error to every rank, but far less of it.
-            keys = set.intersection(*(set(gaps[rank]) for rank in each.ranks))
-            least = {key: min(gaps[rank][key] for rank in each.ranks) for key in keys}
-            if guilty := [rank for rank in each.ranks if any(gaps[rank][key] > 10 * least[key] for key in keys)]:
-                each.ranks, each.hosts = guilty, self._job.topology.hosts_of(guilty)
-                each.evidence += f" The replay showed that {name_ranks(guilty)} had been wrong."
-            self._record.add_transient(each)
+            keys = set.intersection(*(set(gaps[rank]) for rank in finding.ranks))
+            least = {key: min(gaps[rank][key] for rank in finding.ranks) for key in keys}
+            guilty = [rank for rank in finding.ranks if any(gaps[rank][key] > 10 * least[key] for key in keys)]
+            if guilty:
+                finding.ranks, finding.hosts = guilty, self._job.topology.hosts_of(guilty)
+                finding.evidence += f" The replay showed that {name_ranks(guilty)} had been wrong."
+            self._record.add_transient(finding)
             log.warning(
-                f"the fault at step {each.step} on {name_ranks(each.ranks)} ({name_some(each.hosts)}) did not "
+                f"the fault at step {finding.step} on {name_ranks(finding.ranks)} ({name_some(finding.hosts)}) did not "
                 "return; it is recorded as transient."
             )
         self._failure = None

@@ -47,6 +47,7 @@ class MetricsLogger:
         return SummaryWriter(str(self._record.folder.path / "tensorboard"), purge_step=self._engine.steps + 1)
 
     def count(self, seconds: float) -> None:
+        """Note a step that took this long."""
         self._steps += 1
         self._seconds += seconds
         if self._bar is not None:
@@ -55,13 +56,15 @@ class MetricsLogger:
     def log(self, evaluation: dict[str, float] | None) -> None:
         """Every rank must call it."""
         engine, run_plan, step = self._engine, self._run_plan, self._engine.steps
+        derive = run_plan.method("derived_metrics")
+        if evaluation is not None and derive is not None:
+            evaluation = evaluation | derive(evaluation)
         began = time.perf_counter()
         loss = engine.loss()  # waits for the device, whose time belongs to the steps
         self._seconds += time.perf_counter() - began
         pace = (self._seconds - self._logged_seconds) / max(1, self._steps - self._logged_steps)
         self._logged_steps, self._logged_seconds = self._steps, self._seconds
-        strategy = engine._strategy
-        own = (strategy.compute_seconds / self._steps, self._seconds / self._steps, strategy.backend.peak_memory())
+        own = (engine.compute_seconds / self._steps, self._seconds / self._steps, engine.parallel.backend.peak_memory())
         line: dict[str, Any] = {
             "step": step,
             "loss": loss,
@@ -72,13 +75,15 @@ class MetricsLogger:
         }
         ranks = self._job.channel.gather(own)
         line["peak_memory_bytes"] = max((memory for _, _, memory in ranks), default=own[2])
-        if tokens := getattr(run_plan.workload, "tokens_per_sample", None):
+        tokens = getattr(run_plan.workload, "tokens_per_sample", None)
+        if tokens:
             line["tokens_per_second"] = line["samples_per_second"] * tokens
         if evaluation is not None:
             line["eval"] = evaluation
         if self._listener is not None:
             self._listener(line)
-        if (folder := self._record.folder) is None:
+        folder = self._record.folder
+        if folder is None:
             return
         folder.append("metrics.jsonl", line)
         self._show(line)
@@ -106,7 +111,7 @@ class MetricsLogger:
                 self._board.add_scalar(name, scalars[name], step)
 
     def close(self) -> None:
-        for each in (self._bar, self._board):
-            if each is not None:
-                each.close()
+        for output in (self._bar, self._board):
+            if output is not None:
+                output.close()
         self._bar = self._board = None

@@ -7,7 +7,7 @@ import subprocess
 
 from hpcddp.backends.environment import compiler_environment
 from hpcddp.backends.known_answer import wrong_values
-from hpcddp.checks.reduction.checksum import ReductionAudit
+from hpcddp.checks.engine_subject import GradientCapture
 from hpcddp.errors import HpcddpError, UsageError, counted
 from hpcddp.launch.job import Job
 from hpcddp.launch.logs import log
@@ -29,10 +29,7 @@ def extract_graphs(world: World, run_plan: RunPlan) -> None:
     log.info("extracting graphs: values are garbage in this pass, so nothing is checked or saved")
     engine = run_plan.build_engine(world)
     if run_plan.options.audit:  # capturing gradients is part of the graph
-        reduction_audit = ReductionAudit(world.job, engine._strategy.names.shapes)
-        reduction_audit.armed = True
-        engine._strategy.hook_gradients(lambda name, _, gradient: reduction_audit.capture(name, gradient))
-        engine._strategy.on_begin.append(reduction_audit.forget)
+        GradientCapture(engine)
     steps = run_plan.steps_of(engine.data_rank)
     for step in range(1, min(_STEPS, run_plan.last_step) + 1):
         engine.forward_backward_parts(steps.load(step))

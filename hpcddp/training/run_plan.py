@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any
 
@@ -10,14 +10,15 @@ import torch
 from torch import nn
 
 from hpcddp.backends.choice import BackendChoice
-from hpcddp.config.options import DEFAULT_BATCH_SIZE, DEFAULT_LR, DEFAULT_STEPS, Options, flag, parse_balance
+from hpcddp.config.options import DEFAULT_BATCH_SIZE, DEFAULT_LR, DEFAULT_STEPS, Options, flag
+from hpcddp.config.settings import EngineConfig
 from hpcddp.data.batches import Batch, IndexedDataset, StepLoader, seed_generators
 from hpcddp.engine.engine import Engine
-from hpcddp.engine.parallelize import parallelize
+from hpcddp.engine.parallelize import build_engine
 from hpcddp.errors import UsageError, counted
 from hpcddp.launch.job import Job
 from hpcddp.launch.logs import log
-from hpcddp.parallel.plan import Split
+from hpcddp.mesh import Mesh
 from hpcddp.world import World
 
 
@@ -25,7 +26,8 @@ from hpcddp.world import World
 class RunPlan:
     options: Options
     workload: Any
-    split: Split
+    config: EngineConfig
+    mesh: Mesh
     samples: IndexedDataset
     held_out: IndexedDataset | None
     global_batch_size: int
@@ -34,13 +36,13 @@ class RunPlan:
 
     def steps_of(self, data_rank: int) -> StepLoader:
         return StepLoader(
-            self.samples, self.options.seed, self.global_batch_size, data_rank, self.split.data_size, self.microbatches
+            self.samples, self.options.seed, self.global_batch_size, data_rank, self.mesh.data_size, self.microbatches
         )
 
     def evaluation_batches(self, data_rank: int) -> Iterator[Batch]:
         assert self.held_out is not None
-        rows = -(-self.global_batch_size // (self.split.data_size * self.microbatches))
-        return self.held_out.evaluation(data_rank, self.split.data_size, rows)
+        rows = -(-self.global_batch_size // (self.mesh.data_size * self.microbatches))
+        return self.held_out.evaluation(data_rank, self.mesh.data_size, rows)
 
     def build_model(self) -> nn.Module:
         seed_generators(self.options.seed, "model")
@@ -58,7 +60,7 @@ class RunPlan:
         settings = {"lr": DEFAULT_LR} | {
             name: value for name in ("lr", "momentum", "weight_decay") if (value := getattr(options, name)) is not None
         }
-        return kind([each for each in model.parameters() if each.requires_grad], **settings)
+        return kind(model.parameters(), **settings)  # a frozen one may be unfrozen later
 
     def lr_factor(self, step: int) -> float:
         return self.options.lr_factor(step, self.last_step)
@@ -68,28 +70,17 @@ class RunPlan:
 
     def build_engine(self, world: World) -> Engine:
         options = self.options
-        torch.manual_seed(options.seed)
-        engine = parallelize(
+        scheduled = options.warmup_steps or options.schedule != "constant"
+        return build_engine(
             world,
             self.build_model,
+            replace(self.config, microbatches=self.microbatches),
             loss=self.workload.loss,
             optimizer=self.build_optimizer,
-            strategy=options.strategy,
-            microbatches=self.microbatches,
-            stages=options.stages,
-            balance=parse_balance(options.balance),
             layers=self.method("layers"),
-            pipeline_schedule=options.pipeline_schedule,
-            shard_size=options.shard_size,
-            activation_checkpointing=options.activation_checkpointing,
-            clip_norm=options.clip_norm,
-            clip_norm_type=float(options.clip_norm_type),
-            schedule=self.lr_factor if options.warmup_steps or options.schedule != "constant" else None,
-            precision=options.precision,
-            compile=options.compile,
+            schedule=self.lr_factor if scheduled else None,
+            seed=options.seed,
         )
-        engine._strategy.seed = options.seed  # model() may have seeded torch itself
-        return engine
 
 
 def method(workload: Any, name: str) -> Callable[..., Any] | None:
@@ -108,10 +99,10 @@ def check_optimizer_options(options: Options, workload: Any) -> None:
 
 
 def make_run_plan(
-    job: Job, choice: BackendChoice, options: Options, workload: Any, split: Split, saved_batch: int | None
+    job: Job, choice: BackendChoice, options: Options, workload: Any, config: EngineConfig, saved_batch: int | None
 ) -> RunPlan:
     """Every rank must call it. `saved_batch` is the global batch size of the run that is being resumed."""
-    together = job.channel.together
+    together, mesh = job.channel.together, config.mesh(job.size, job.rank)
 
     def load(name: str) -> IndexedDataset | None:
         seed_generators(options.seed, name)  # a data set made at random is then the same on every rank
@@ -127,8 +118,8 @@ def make_run_plan(
     held_out = together(lambda: load("eval_dataset")) if options.eval_every != 0 else None
     assert samples is not None
     sizes = job.channel.allgather((samples.size, held_out and held_out.size))
-    batch = saved_batch or options.global_batch_size or (options.batch_size or DEFAULT_BATCH_SIZE) * split.data_size
-    microbatches = options.microbatches or max(1, min(split.microbatches, batch // split.data_size))
+    batch = saved_batch or options.global_batch_size or (options.batch_size or DEFAULT_BATCH_SIZE) * mesh.data_size
+    microbatches = options.microbatches or max(1, min(config.microbatch_count(job.size), batch // mesh.data_size))
 
     def check() -> None:
         if len(set(sizes)) > 1:
@@ -143,7 +134,7 @@ def make_run_plan(
                 f"--eval-every needs held-out data, and {type(workload).__name__} has no eval_dataset(); add one, or "
                 "drop the option."
             )
-        _check_batch(batch, split.data_size, microbatches, choice.name == "xla")
+        _check_batch(batch, mesh.data_size, microbatches, choice.name == "xla")
 
     together(check)
     last = options.steps or DEFAULT_STEPS
@@ -155,7 +146,7 @@ def make_run_plan(
                 f"--epochs {options.epochs:g} is {counted(last, 'step')}; the last is filled with "
                 f"{counted(extra, 'sample')} of the next epoch"
             )
-    return RunPlan(options, workload, split, samples, held_out, batch, microbatches, last)
+    return RunPlan(options, workload, config, mesh, samples, held_out, batch, microbatches, last)
 
 
 def _check_batch(batch: int, data_size: int, microbatches: int, fixed_shapes: bool) -> None:

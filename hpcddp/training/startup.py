@@ -4,16 +4,17 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
+from hpcddp.backends import routing
 from hpcddp.backends.choice import BackendChoice, check_supported
 from hpcddp.backends.environment import extracting_graphs
 from hpcddp.checks.stalls import watching
-from hpcddp.config.options import DEFAULT_STALL_TIMEOUT, Options, parse_balance, parse_ranges
+from hpcddp.config.options import DEFAULT_STALL_TIMEOUT, Options, parse_ranges
+from hpcddp.config.settings import EngineConfig
 from hpcddp.errors import UsageError
 from hpcddp.launch import signals
 from hpcddp.launch.early_exit import refusing_early_exit
 from hpcddp.launch.job import Job
 from hpcddp.launch.logs import log
-from hpcddp.parallel.plan import plan_split
 from hpcddp.record import Record
 from hpcddp.training import continuation, resume
 from hpcddp.workloads.loading import warn_of_misnamed_methods
@@ -48,7 +49,7 @@ def _train(
 ) -> Record:
     together = job.channel.together
 
-    def plan() -> Any:
+    def plan() -> EngineConfig:
         check_supported(
             choice,
             job.size,
@@ -65,17 +66,11 @@ def _train(
             raise UsageError(
                 f"--profile {options.profile} names a rank that this job lacks; use 0 to {job.size - 1}, or all."
             )
-        return plan_split(
-            job.size,
-            options.strategy,
-            options.microbatches,
-            options.stages,
-            parse_balance(options.balance),
-            options.pipeline_schedule,
-            options.shard_size,
-        )
+        config = EngineConfig.from_options(options)
+        routing.check_mesh(choice, job.topology, config.mesh(job.size, job.rank))
+        return config
 
-    split = together(plan)
+    config = together(plan)
     record = Record(job, choice.name, options.strategy)
     extracting = choice.on_neuron and extracting_graphs()
     if not extracting:
@@ -99,7 +94,7 @@ def _train(
         start = None if extracting else resume.find_start(record, options)
         batch = None
         if start is not None:
-            batch = together(lambda: resume.saved_batch_size(start, options, workload, split.data_size))
+            batch = together(lambda: resume.saved_batch_size(start, options, workload, config.mesh(job.size).data_size))
         folder = record.folder
         if job.channel.on_root(lambda: folder and continuation.check_folder(folder, options, workload, start)):
             log.info(f"this command has finished already, and its result stays: {record.shown_path / 'model.h5'}")
@@ -110,7 +105,7 @@ def _train(
             job.progress.mark("prepare()")
             together(lambda: prepare() if world.local_rank == 0 else None)
         with watching(record, DEFAULT_STALL_TIMEOUT if options.stall_timeout is None else options.stall_timeout):
-            run_plan = make_run_plan(job, choice, options, workload, split, batch)
+            run_plan = make_run_plan(job, choice, options, workload, config, batch)
             if extracting:
                 precompile.extract_graphs(world, run_plan)
             else:

@@ -1,29 +1,29 @@
 """The training loop."""
 
 import math
-import shutil
 import time
 from contextlib import closing
 from dataclasses import asdict
 
-from torch import nn
-
 from hpcddp.checkpointing.checkpoints import Checkpoint
-from hpcddp.checks.checker import verdict
-from hpcddp.checks.engine_checks import EngineChecks
+from hpcddp.checks.engine_subject import EngineSubject
+from hpcddp.checks.monitor import Monitor
+from hpcddp.checks.reference.check import ReferenceCheck
+from hpcddp.checks.reference.judge import TrainingSpec
 from hpcddp.checks.reference.plain import has_batch_statistics
-from hpcddp.config.options import parse_interval, parse_patterns, parse_ranges, parse_size
+from hpcddp.compat import Dropout
+from hpcddp.config.options import parse_patterns, parse_ranges
+from hpcddp.config.settings import CheckConfig
 from hpcddp.data.batches import Batch, seed_generators
-from hpcddp.errors import EXIT_STOPPED, Finding, ParityError, counted
+from hpcddp.errors import EXIT_STOPPED, ParityError, counted
 from hpcddp.launch.logs import log
 from hpcddp.record import Record
 from hpcddp.runs.folder import recorded_environment
-from hpcddp.storage.manifest import set_aside
 from hpcddp.training.checkpoint_policy import CheckpointPolicy
+from hpcddp.training.continuation import go_back_to
 from hpcddp.training.metrics import Listener, MetricsLogger
 from hpcddp.training.profiling import Profiler
-from hpcddp.training.reference import ReferenceCheck
-from hpcddp.training.resume import describe_run
+from hpcddp.training.resume import describe_for_checkpoints
 from hpcddp.training.run_plan import RunPlan
 from hpcddp.workloads.loading import field_values
 from hpcddp.world import World
@@ -42,24 +42,16 @@ class Trainer:
         self.record, self.run_plan, self.options, self.job = record, run_plan, run_plan.options, world.job
         options = self.options
         self.engine, self.device = run_plan.build_engine(world), world.device
-        strategy = self.engine._strategy
+        self.engine.parallel.ignored += parse_patterns(options.ignore_tensors)
+        self.engine.tensors("extra_state")  # what no file can hold is refused now, and not at the end
         if start is not None:
-            start.load(strategy, keep_lr=True)
+            start.load(self.engine, keep_lr=True)
         self.steps = run_plan.steps_of(self.engine.data_rank)
         self.skipped = parse_ranges("--skip-steps", options.skip_steps)
-        every, limit = parse_interval(options.parity_every), parse_size(options.snapshot_limit)
-        self.checks = EngineChecks(
-            record, strategy, every, limit, options.audit, parse_patterns(options.ignore_tensors)
-        )
-        self.checks.samples = lambda: self.steps.indices(self.engine.steps).tolist()
-        self.checker = self.checks.checker
-        self.checker.subject.run = self._snapshot_facts()
-        self.reference = ReferenceCheck(run_plan, self.engine, self.checker) if options.reference else None
-        run = describe_run(options, run_plan.workload) | {
-            "global_batch_size": run_plan.global_batch_size,
-            "samples": run_plan.samples.size,
-        }
-        self.checkpoint_policy = CheckpointPolicy(record, options, strategy, self.checker, checkpoints, run)
+        self.monitor = self._build_monitor()
+        self.engine.add_hook(self.monitor)
+        run = describe_for_checkpoints(record, run_plan, start)
+        self.checkpoint_policy = CheckpointPolicy(record, options, self.engine, self.monitor, checkpoints, run)
         self._open_record(start)
         self._announce(world, start)
         self.metrics_logger = MetricsLogger(record, run_plan, self.engine, listener)
@@ -68,11 +60,33 @@ class Trainer:
             steps = range(self.engine.steps + 1, run_plan.last_step + 1)
             self.profiler = Profiler(self.job, options.profile, record.path / "profile", steps)
 
+    def _build_monitor(self) -> Monitor:
+        run_plan, options = self.run_plan, self.options
+        config = CheckConfig.from_options(options)
+        subject = EngineSubject(self.engine, config.audit, samples=lambda step: self.steps.indices(step).tolist())
+        if config.enabled:
+            subject.note_buffers()
+        more_checks = []
+        if options.reference:
+            scheduled = options.warmup_steps or options.schedule != "constant"
+            spec = TrainingSpec(
+                options=options,
+                build_model=run_plan.build_model,
+                build_optimizer=run_plan.build_optimizer,
+                loss=run_plan.workload.loss,
+                lr_factor=run_plan.lr_factor if scheduled else None,
+                samples=run_plan.samples,
+                global_batch_size=run_plan.global_batch_size,
+                data_size=self.engine.data_size,
+                microbatches=run_plan.microbatches,
+            )
+            more_checks.append(ReferenceCheck(subject, config, spec))
+        return Monitor(self.record, subject, config, more_checks, self._snapshot_facts())
+
     def run(self) -> int:
         """Train to the last step or a stop request, and return the exit status."""
-        if self.options.compare_params:
-            self.checks.follow()
-            self.checker.check_start()
+        if self.monitor.enabled:
+            self.monitor.check_start()
         if self.options.on_mismatch == "rollback" and self.record.result.checkpoint is None:
             self.checkpoint_policy.save()  # somewhere to go back to
         with closing(self.metrics_logger):
@@ -100,7 +114,7 @@ class Trainer:
                     engine.skip()
                     continue
                 began = time.perf_counter()
-                save, stop = self.checkpoint_policy.agree(step)
+                save, stop = self.checkpoint_policy.should_save_or_stop(step)
                 self.job.progress.mark("loading data", step)
                 self.take_step(next(batches), check=save or stop or step == final or self.checkpoint_policy.replaying)
                 self.metrics_logger.count(time.perf_counter() - began)
@@ -123,27 +137,17 @@ class Trainer:
         return True
 
     def take_step(self, microbatches: list[Batch], check: bool) -> None:
+        """One update, which is checked if `check` says so or the monitor finds it due."""
         engine, step = self.engine, self.engine.steps + 1
-        referenced = self.reference is not None and self.reference.remaining > 0
-
-        def forward_backward() -> None:
-            # For layers that draw from Python's or NumPy's generator; the engine seeds torch's.
-            seed_generators(self.options.seed, "step", step, engine.data_rank)
-            engine.forward_backward_parts(microbatches)
-
         if self.profiler:
             self.profiler.before_step(step)
-        if self.options.compare_params:
-            self.checks.before_step(forced=check or referenced)
-        findings: list[Finding] = []
-        if self.reference is not None and referenced:
-            findings = self.reference.step(forward_backward)
-        else:
-            forward_backward()
-            engine.step()
-        self.record.set_steps(step)
-        if self.options.compare_params and self.checks.after_step(findings):
-            self.checkpoint_policy.passed()
+        self.monitor.prepare_step(forced=check)
+        # For layers that draw from Python's or NumPy's generator; the engine seeds torch's.
+        seed_generators(self.options.seed, "step", step, engine.data_rank)
+        engine.forward_backward_parts(microbatches)
+        engine.step()
+        if self.monitor.agreed_at == step:
+            self.checkpoint_policy.on_step_verified()
         if self.profiler:
             self.profiler.after_step(step)
 
@@ -152,26 +156,18 @@ class Trainer:
 
     def _write_results(self, trained: bool, eval_loss: float | None) -> None:
         """The checkpoint comes last, so a run that resumes from it finds everything else written."""
-        step = self.engine.steps
-        self.record.set_steps(step)
-        if self.options.compare_params and not trained:
-            self.checker.check(step)
-        if self.options.compare_params and trained and not self.options.cleanup:
-            self.checker.snapshot(step)
-        self.checker.write_model(step)
+        self.record.set_steps(self.engine.steps)
+        self.monitor.finish(snapshot=trained)
         if self.checkpoint_policy.enabled and trained:
             self.checkpoint_policy.save(eval_loss)
 
     def _snapshot_facts(self) -> dict[str, object]:
         model, run_plan = self.engine.model, self.run_plan
-        rates = [
-            getattr(module, "p" if isinstance(module, nn.modules.dropout._DropoutNd) else "dropout", 0)
-            for module in model.modules()
-        ]
+        rates = [getattr(module, "p" if isinstance(module, Dropout) else "dropout", 0) for module in model.modules()]
         return {
             "seed": self.options.seed,
             "global_batch_size": run_plan.global_batch_size,
-            "data_ranks": run_plan.split.data_size,
+            "data_ranks": run_plan.mesh.data_size,
             "microbatches": run_plan.microbatches,
             "precision": self.options.precision,
             "batch_sensitive": has_batch_statistics(model)
@@ -187,10 +183,7 @@ class Trainer:
         record.set_start(step, None if start is None else str(start.path), self.skipped)
         if start is not None and start.path.parent == record.path / "checkpoints":
             record.set_checkpoint(step)
-        if record.folder is not None:
-            record.folder.cut_metrics(step)
-            for path in set_aside(record.path / "checkpoints", step):
-                log.info(f"kept the later checkpoint as {path.name}")
+        self.job.channel.on_root(lambda: go_back_to(record.folder, start) if record.folder else None)
         chosen = (
             start is not None
             and options.resume_from is not None
@@ -204,8 +197,8 @@ class Trainer:
         record.start("train", asdict(options), field_values(self.run_plan.workload), **details)
 
     def _announce(self, world: World, start: Checkpoint | None) -> None:
-        job, run_plan, strategy = self.job, self.run_plan, self.engine._strategy
-        backend, count = strategy.backend, sum(map(math.prod, strategy.names.shapes.values()))
+        job, run_plan, model = self.job, self.run_plan, self.engine.parallel
+        backend, count = model.backend, sum(map(math.prod, model.index.shapes.values()))
         transport = f" over {'MPI' if backend.transport == 'mpi4py' else backend.transport}" if world.size > 1 else ""
         log.info(
             f"hpcddp: {counted(world.size, 'rank')} on {counted(len(job.topology.nodes), 'node')}, {backend.name} "
@@ -227,10 +220,10 @@ class Trainer:
     def _conclude(self, finished: bool) -> None:
         record, result = self.record, self.record.result
         if finished and self.options.cleanup and record.folder is not None and not result.transient:
-            shutil.rmtree(record.folder.path / "parity", ignore_errors=True)
-        for line in verdict(result):
-            log.info(line)
-        if (interval := self.checker.interval).measured:
+            record.folder.remove_snapshots()
+        record.show_checks()
+        interval = self.monitor.interval
+        if interval.measured:
             often = "step" if interval.steps == 1 else f"{interval.steps:,} steps"
             log.info(f"checking every {often} keeps the checks under 2% of the time")
         if finished:

@@ -8,11 +8,10 @@ import h5py
 import pytest
 import torch
 
-from hpcddp.backends.base import Backend
-from hpcddp.parallel.base import Strategy
 from hpcddp.storage.hdf5 import read_tables
 from tests import workloads
 from tests.faults import collection, faulty, healthy
+from tests.faults.planting import hook_engines
 from tests.launching import result_of
 
 RUN = "run --parity-every 1 --audit --transport mpi"
@@ -111,28 +110,29 @@ class ClipsInStep(workloads.Odd):
         return ClippingSgd(model.parameters(), lr=0.1)
 
 
+def one_percent(engine):
+    engine.model.get_parameter("1.0.weight").grad.mul_(1.01)
+
+
+def times_ranks(engine):
+    for local in engine.tensors("grads"):
+        local.tensor.mul_(engine.data_size)
+
+
+def clip_by_local_norm(engine):
+    """The engine has scaled the global norm to the limit, 0.05. This scales each shard's norm to it."""
+    shards = [local.tensor for local in engine.tensors("grads")]
+    factor = 0.05 / torch.nn.utils.get_total_norm(shards)
+    for shard in shards:
+        shard.mul_(factor)
+
+
 def plant(name, monkeypatch):
     """The options of a run with this fault. Faults of a device or an engine go where the reference cannot see them."""
     odd = "--workload tests.workloads:Odd"
-    if name == "one_percent":
-        hook = Strategy.build_optimizer
-
-        def build(self):
-            self.parameters["1.0.weight"].register_hook(lambda gradient: gradient * 1.01)
-            return hook(self)
-
-        monkeypatch.setattr(Strategy, "build_optimizer", build)
-    if name == "loss_times_ranks":
-        add = Strategy.add_loss
-        monkeypatch.setattr(Strategy, "add_loss", lambda self, *args: add(self, *args) * 3)
-    if name == "local_norm":
-        reduce = Backend.all_reduce
-        monkeypatch.setattr(
-            "hpcddp.backends.cpu.CpuBackend.all_reduce",
-            lambda self, tensors, op="sum": (
-                (tensors[0].dtype == torch.float64 and len(tensors[0]) == 1) or reduce(self, tensors, op)
-            ),
-        )
+    faults = {"one_percent": one_percent, "loss_times_ranks": times_ranks, "local_norm": clip_by_local_norm}
+    if name in faults:
+        hook_engines(monkeypatch, on_gradients=faults[name])
     return {
         "mean_of_means": "--workload tests.workloads:Padded --mean",
         "local_norm": f"{odd} --strategy fsdp --clip-norm 0.05",
@@ -164,13 +164,11 @@ def test_a_replay_cannot_acquit_what_the_reference_rejects(command, monkeypatch)
 
 
 def test_the_reference_sees_a_gradient_in_another_layout_than_its_weight(command, monkeypatch):
-    finish = Strategy.finish_gradients
+    def in_row_major_order(engine):
+        weight = engine.model.get_parameter("0.2.weight")
+        weight.grad = weight.grad.contiguous()
 
-    def in_row_major_order(self):
-        self.parameters["0.2.weight"].grad = self.parameters["0.2.weight"].grad.contiguous()
-        finish(self)
-
-    monkeypatch.setattr(Strategy, "finish_gradients", in_row_major_order)
+    hook_engines(monkeypatch, on_gradients=in_row_major_order)
     (found,) = command("--workload tests.workloads:Mixed --steps 1 --reference 1", status=3)["findings"]
     assert (found["code"], found["tensors"]) == ("wrong_update", ["0.2.weight"])
 
@@ -212,14 +210,11 @@ def test_a_nan_is_traced_to_its_sample_between_checks(command, where, code, stra
 
 
 def test_a_nan_weight_between_checks_is_not_pinned_on_the_samples(command, monkeypatch):
-    begin = Strategy._begin
+    def corrupt(engine):
+        if (engine.steps, engine.data_rank) == (3, 1):
+            engine.model.get_parameter("3.bias").data[0] = float("nan")
 
-    def corrupt(self):
-        if (self.steps, self.job.rank) == (3, 1):
-            self.parameters["3.bias"].data[0] = float("nan")
-        begin(self)
-
-    monkeypatch.setattr(Strategy, "_begin", corrupt)
+    hook_engines(monkeypatch, before_step=corrupt)
     (found,) = command("--workload tests.workloads:Odd --parity-every 1000", status=3)["findings"]
     assert (found["code"], found["ranks"], found["step"]) == ("nan_origin", [1], 4)
     assert "weights there may have been bad already" in found["cause"] and "--parity-every 1" in found["advice"]

@@ -12,11 +12,11 @@ import torch
 
 import hpcddp
 from hpcddp.errors import UsageError
-from hpcddp.parallel.base import Strategy
 from hpcddp.storage import dcp as storage
 from hpcddp.storage import manifest
 from tests import oracle, workloads
 from tests.faults.common import flip
+from tests.faults.planting import at_step
 from tests.launching import metrics_of
 
 NOISY = (
@@ -33,19 +33,6 @@ def assert_identical(one, other):
 
 def checkpoints(out):
     return [manifest.step_of(path) for path in manifest.list_checkpoints(out / "checkpoints")]
-
-
-def at_step(monkeypatch, step, action, times=1):
-    """Run `action(strategy)` just after the optimizer has taken this step."""
-    update, left = Strategy.update, [times]
-
-    def updated(self):
-        update(self)
-        if self.steps + 1 == step and left[0]:
-            left[0] -= 1
-            action(self)
-
-    monkeypatch.setattr(Strategy, "update", updated)
 
 
 @pytest.mark.parametrize(
@@ -190,7 +177,7 @@ def test_the_way_past_a_bad_batch_is_recorded(command):
 
 
 def test_keep_spares_the_best_checkpoint(command, monkeypatch):
-    at_step(monkeypatch, 5, lambda strategy: strategy.parameters["5.bias"].data.add_(50))
+    at_step(monkeypatch, 5, lambda engine: engine.model.get_parameter("5.bias").data.add_(50))
     command(f"{ODD} --steps 8 --checkpoint-every 2 --eval-every 2 --keep 1")
     best = min((line["eval"]["loss"], line["step"]) for line in metrics_of(command.out) if "eval" in line)[1]
     assert best < 5 and checkpoints(command.out) == [best, 8]
@@ -224,7 +211,7 @@ def test_a_core_gone_bad_gets_no_checkpoint(command, job, monkeypatch):
 
 
 def test_a_fault_between_checks_never_reaches_a_checkpoint(command, job, monkeypatch):
-    at_step(monkeypatch, 3, lambda strategy: job.rank == 1 and flip(strategy.parameters["1.0.weight"], bit=12))
+    at_step(monkeypatch, 3, lambda engine: job.rank == 1 and flip(engine.model.get_parameter("1.0.weight"), bit=12))
     result = command(f"{ODD} --steps 8 --checkpoint-every 2 --parity-every 100", status=3)
     assert (result["findings"][0]["step"], result["last_verified_step"], checkpoints(command.out)) == (4, 2, [2])
 
@@ -244,7 +231,7 @@ def test_rollback_ends_with_the_clean_weights(command, job, monkeypatch, every):
     flags = f"{NOISY} --steps 10 --checkpoint-every {every} --parity-every 2 --on-mismatch rollback"
     command(flags, out="clean")
     clean = command.out
-    at_step(monkeypatch, 7, lambda strategy: job.rank == 1 and flip(strategy.parameters["1.0.weight"], bit=12))
+    at_step(monkeypatch, 7, lambda engine: job.rank == 1 and flip(engine.model.get_parameter("1.0.weight"), bit=12))
     result = command(flags)
     assert_identical(clean, command.out)
     (found,) = result["transient"]
@@ -256,7 +243,9 @@ def test_rollback_ends_with_the_clean_weights(command, job, monkeypatch, every):
 
 
 def test_a_fault_that_returns_stops_at_its_first_step(command, job, monkeypatch):
-    at_step(monkeypatch, 6, lambda strategy: job.rank == 2 and flip(strategy.parameters["1.0.weight"], bit=12), times=2)
+    at_step(
+        monkeypatch, 6, lambda engine: job.rank == 2 and flip(engine.model.get_parameter("1.0.weight"), bit=12), times=2
+    )
     (found,) = command(f"{ODD} --steps 10 --checkpoint-every 4 --parity-every 4 --on-mismatch rollback", status=3)[
         "findings"
     ]

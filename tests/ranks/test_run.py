@@ -76,3 +76,50 @@ def test_an_optimizer_on_one_rank_is_left_alone(command, script, monkeypatch):
 def test_a_missing_script_is_refused(command):
     command("run nowhere.py", status=2)
     assert command.output.count("there is no script") == 1
+
+
+FOLDS = """
+import gc, weakref
+dist.init_process_group('mpi4py')
+seen = []
+
+def fold(number):
+    model = torch.nn.parallel.DistributedDataParallel(Net(number))
+    optimizer = sgd(model.parameters())
+    seen.append((weakref.ref(model.module.head.weight), weakref.ref(optimizer)))
+    spoil = lambda step: sys.argv[1:] and (number, step, rank()) == (2, 5, 1) and flip(model.module.head.weight, bit=20)
+    train(model, optimizer, before_step=spoil)
+
+try:
+    for number in range(5):
+        fold(number)
+    gc.collect()
+    print('alive', [number for number, both in enumerate(seen) if any(ref() is not None for ref in both)])
+finally:
+    dist.destroy_process_group()
+"""
+
+
+def test_models_that_a_script_has_dropped_are_freed(command, script):
+    command("run --audit", script(FOLDS))
+    assert command.output.count("alive [0, 4]") == 3, "one is kept for model.h5, and one for its last step's check"
+
+
+def test_a_model_is_checked_before_it_is_let_go(command, script):
+    (found,) = command("run --parity-every 100", script(FOLDS), "spoil", status=3)["findings"]
+    assert (found["step"], found["ranks"]) == (6, [1])
+
+
+def test_an_optimizer_that_comes_back_is_checked_again(command, script):
+    text = (
+        "dist.init_process_group('mpi4py')\n"
+        "models = [torch.nn.parallel.DistributedDataParallel(Net(seed)) for seed in range(3)]\n"
+        "optimizers = [sgd(model.parameters()) for model in models]\n"
+        "for _ in range(2):\n    for pair in zip(models, optimizers):\n        train(*pair)\n"
+    )
+    result = command("run --parity-every 1 --audit", script(text + END))
+    assert (result["steps"], result["checks"]["replicas"]["steps"], result["checks"]["reduction"]["steps"]) == (
+        12,
+        36,
+        36,
+    )

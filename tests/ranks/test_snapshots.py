@@ -8,7 +8,7 @@ import pytest
 
 from hpcddp.cli import main
 from tests.faults.common import flip
-from tests.ranks.test_recovery import at_step
+from tests.faults.planting import at_step
 
 WIDE = "--input-dim 1000 --num-samples 64 --steps 3 --lr 1e-4 --parity-every 1 --checkpoint-every off --eval-every 0"
 REPLICA = 2 * 4 * (1000 * 128 + 128 + 128 * 5 + 5)  # weights and gradients
@@ -39,7 +39,9 @@ def test_a_healthy_snapshot_costs_one_copy(command, job, strategy):
 
 
 def test_one_flipped_bit_on_rank_0_is_outvoted_and_kept(command, job, monkeypatch, capsys):
-    at_step(monkeypatch, 2, lambda strategy: job.rank == 0 and flip(strategy.parameters["0.weight"], index=77, bit=0))
+    at_step(
+        monkeypatch, 2, lambda engine: job.rank == 0 and flip(engine.model.get_parameter("0.weight"), index=77, bit=0)
+    )
     result = command(f"{WIDE} --audit --cleanup", status=3)
     (found,) = result["findings"]
     assert (found["ranks"], found["hosts"], found["tensors"], found["step"]) == ([0], [job.host], ["0.weight"], 2)
@@ -61,7 +63,7 @@ def test_one_flipped_bit_on_rank_0_is_outvoted_and_kept(command, job, monkeypatc
 
 
 def test_over_the_limit_only_suspects_are_kept(command, job, monkeypatch):
-    at_step(monkeypatch, 2, lambda strategy: job.rank == 2 and flip(strategy.parameters["2.weight"]))
+    at_step(monkeypatch, 2, lambda engine: job.rank == 2 and flip(engine.model.get_parameter("2.weight")))
     command(f"{WIDE} --snapshot-limit 100K", status=3)
     path = command.out / "parity/step-00000002.h5"
     with h5py.File(path) as file:
@@ -71,10 +73,10 @@ def test_over_the_limit_only_suspects_are_kept(command, job, monkeypatch):
 
 
 def test_a_snapshot_that_cannot_be_written_does_not_hide_the_finding(command, job, monkeypatch):
-    def spoil(strategy):
+    def spoil(engine):
         if job.rank == 0:
             (command.out / "parity").touch()
-            flip(strategy.parameters["2.weight"])
+            flip(engine.model.get_parameter("2.weight"))
 
     at_step(monkeypatch, 2, spoil)
     assert command(WIDE, status=3)["findings"][0]["ranks"] == [0] and "cannot write" in command.output
@@ -90,3 +92,13 @@ def test_digits_reach_95_percent(command, job, folder):
     command(line.partition("-m hpcddp")[2].replace("digits.h5", str(folder / "digits.h5")))
     last = json.loads((command.out / "metrics.jsonl").read_text().splitlines()[-1])
     assert last["eval"]["accuracy"] >= 0.95 and last["eval"]["samples"] > 300
+
+
+def test_an_error_that_is_not_the_disks_is_not_blamed_on_it(command, monkeypatch):
+    def refuse(*args, **kwargs):
+        raise OSError("Unable to create link (name already exists)")  # as HDF5 words it, with no errno
+
+    monkeypatch.setattr(h5py.Group, "__setitem__", refuse)
+    command(WIDE, status=1)
+    assert "name already exists" in command.output
+    assert "Free some space" not in command.output

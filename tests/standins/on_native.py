@@ -48,7 +48,7 @@ def the_wrapper_reduces_once_a_step():
     with hpcddp.init() as world:
         assert world.device == torch.device("neuron", world.local_rank)
         engine = hpcddp.parallelize(world, workload.model, loss=workload.loss, optimizer=oracle.sgd(), microbatches=3)
-        assert engine._strategy.run_model.device_ids == [world.local_rank]
+        assert engine.update.sync.wrapper.device_ids == [world.local_rank]
         group.calls.clear()
         engine.forward_backward(*workload.dataset()[:6])
         engine.step()

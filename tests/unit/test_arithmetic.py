@@ -16,9 +16,11 @@ from hpcddp.checks.replicas.difference import measure
 from hpcddp.checks.replicas.summary import LocalDigests, Summary
 from hpcddp.data.order import samples_at
 from hpcddp.errors import UsageError
+from hpcddp.mesh import as_peers
 from hpcddp.parallel.stages import even_balance
 from hpcddp.tensors.digests import fingerprint
-from hpcddp.tensors.placement import LocalTensor, ModelIndex, as_peers
+from hpcddp.tensors.index import ModelIndex
+from hpcddp.tensors.placement import LocalTensor
 
 quick = settings(max_examples=40, derandomize=True, deadline=None, database=None)
 
@@ -78,8 +80,15 @@ def test_the_device_fingerprint_sees_swaps_and_paired_flips(first, second):
 @quick
 @given(st.integers(0, 200_000))
 def test_shards_checksums_add_up(cut):
-    flat = torch.randn(200_000, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
-    assert checksum(flat[:cut]) + checksum(flat[cut:], cut) == pytest.approx(checksum(flat), abs=1e-9)
+    shape = (5, 7, 3)
+    whole = torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    for dim in range(3):
+        at = cut % (shape[dim] + 1)
+        first, second = (part.contiguous() for part in whole.tensor_split([at], dim))
+        offset = [at if axis == dim else 0 for axis in range(3)]
+        total = checksum(first, shape) + checksum(second, shape, offset)
+        assert total == pytest.approx(checksum(whole, shape), abs=1e-9)
+        assert checksum(whole.roll(1, dim), shape) != pytest.approx(total)
 
 
 @quick
@@ -154,6 +163,6 @@ def test_a_flip_of_the_last_bit_shows_in_the_printed_values(dtype):
 
 
 def test_too_many_tensors_are_refused(monkeypatch):
-    monkeypatch.setattr("hpcddp.tensors.placement.MAX_TENSORS", 3)
+    monkeypatch.setattr("hpcddp.tensors.index.MAX_TENSORS", 3)
     with pytest.raises(UsageError, match="4 tensors, over the limit"):
         ModelIndex.of(torch.nn.GRUCell(2, 2))

@@ -17,7 +17,7 @@ def new_record():
 def test_the_json_is_the_released_one_key_for_key():
     record = new_record()
     for name, tensors, size in (("replicas", 28, 3152), ("finite", 51, 4984)):
-        record.enable_check(name)
+        record.enable_check(name, "right")
         for _ in range(4):
             record.count_pass(name, tensors, size)
     record.set_steps(4)
@@ -30,7 +30,7 @@ def test_the_json_is_the_released_one_key_for_key():
 
 def test_what_a_user_holds_of_a_watchs_result_stays_up_to_date():
     record = new_record()
-    record.enable_check("finite")
+    record.enable_check("finite", "right")
     live = record.live_result()
     finite, transient = live["checks"]["finite"], live["transient"]
     record.count_pass("finite", 3, 12)

@@ -1,244 +1,268 @@
-"""The reference: one step in plain PyTorch on one CPU. It uses nothing from the engines that it checks."""
+"""One step in plain PyTorch on one CPU. It shares no arithmetic with the engine that it checks."""
 
-import math
 import random
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
+from hpcddp.compat import BatchNorm, gradient_hooks, plain_name
+from hpcddp.data.batches import seed_generators
+from hpcddp.parallel.module_state import ModuleState
+from hpcddp.tensors.digests import digests_of
+from hpcddp.tensors.host import to_host
 from hpcddp.tensors.nested import batch_rows, call
-
-_SAFETY = 4  # a tolerance is this many times the measured noise
 
 
 @dataclass(frozen=True)
-class Part:
-    """One forward pass. Running statistics go back to the step's start where `fresh` says that a new rank begins."""
+class Microbatch:
+    """One forward pass. What earlier ones wrote is undone where a new data rank's begin."""
 
     inputs: Any
     target: Any
     seed: int = 0
-    fresh: bool = True
+    new_rank: bool = True
+
+
+class Attributes:
+    """The modules' modes, buffers and plain attributes at one moment."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._modes = [(module, module.training) for module in model.modules()]
+        self._state = ModuleState(model.modules())
+
+    def restore(self) -> None:
+        """Put them back without calling `train()`, since what that did to the weights is undone too."""
+        self._state.restore()
+        for module, training in self._modes:
+            module.training = training
 
 
 @dataclass
-class Outcome:
+class StepResult:
+    """What forward and backward made. A parameter that got no gradient has no entry."""
+
     loss: float
     gradients: dict[str, Tensor]
+    written: dict[str, Tensor] = field(default_factory=dict)  # weights and buffers that the first data rank changed
+    attributes: Attributes | None = None  # as the first data rank left them
 
 
 @dataclass(frozen=True)
-class Gap:
-    name: str
-    error: float
-    tolerance: float
-    norm: float
-    factor: float | None  # where the run's version is a multiple of the reference's
+class Nudge:
+    """A random disturbance of the weights, of a relative size."""
+
+    seed: int
+    size: float
 
 
 @dataclass(frozen=True)
 class Traits:
+    """What a trial on a few samples showed."""
+
     torch_random: bool
     other_random: bool
     batch_statistics: bool
+    writes: bool  # forward changes a weight or a buffer
     seconds_per_sample: float
     bytes_per_sample: float
 
 
 def has_batch_statistics(model: nn.Module) -> bool:
-    return any(
-        isinstance(module, nn.modules.batchnorm._BatchNorm) and (module.training or module.running_mean is None)
-        for module in model.modules()
-    )
+    """Whether a sample's output depends on the others in its batch, as far as BatchNorm is the reason."""
+    norms = [module for module in model.modules() if isinstance(module, BatchNorm)]
+    return any(norm.training or norm.running_mean is None for norm in norms)
 
 
-class Reference:
+class PlainModel:
+    """The user's model, loss and optimizer. Each computation starts afresh from the state that was last loaded."""
+
     def __init__(
         self,
         model: nn.Module,
         loss: Callable[[Any, Any], Any],
-        optimizer: torch.optim.Optimizer,
+        optimizer: Optimizer,
         clip: tuple[float | None, float],
         precision: str,
-        epsilon: float,
     ) -> None:
-        self.model, self.optimizer, self._loss, self._clip = model, optimizer, loss, clip
+        self.model, self.optimizer, self._loss = model, optimizer, loss
+        self._clip_norm, self._clip_norm_type = clip
         self._bf16 = precision == "bf16"
-        self._parameters = dict(model.named_parameters())
-        spacing = max(torch.finfo(each.dtype).eps for each in self._parameters.values() if each.is_floating_point())
-        self._epsilon = spacing if spacing < 1e-10 and epsilon < 1e-6 else max(spacing, epsilon)
-        self._peak_lrs = [float(group["lr"]) for group in optimizer.param_groups]
-        self._stepped = False
-        self._start: dict[str, Tensor] = {}
+        self.parameters = {plain_name(name): parameter for name, parameter in model.named_parameters()}
+        self.load({key: tensor.detach().clone() for key, tensor in self.tensors().items()})
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Its weights and buffers, under the keys that the run's have."""
+        weights = {f"weights/{name}": parameter for name, parameter in self.parameters.items()}
+        return weights | {f"buffers/{plain_name(name)}": buffer for name, buffer in self.model.named_buffers()}
 
     def load(self, state: dict[str, Tensor]) -> None:
-        """Start from the run's weights and buffers, keyed as its pieces are."""
-        self._start = state
-        self._restore("weights")
-        self._restore("buffers")
+        """Start from these weights and buffers, and from the modules' other attributes as they are now."""
+        self.start = state
+        self._attributes = Attributes(self.model)
 
-    def load_optimizer(self, tensors: dict[str, Tensor], scalars: dict[str, dict[str, Any]]) -> None:
-        if self._stepped:
-            self.optimizer.state.clear()
-        for name, values in scalars.items():
-            self.optimizer.state[self._parameters[name]].update(values)
-        for key, tensor in tensors.items():
-            name, _, state = key.removeprefix("optimizer/").rpartition(":")
-            self.optimizer.state[self._parameters[name]][state] = tensor
+    def _assign(self, state: dict[str, Tensor]) -> None:
+        for key, tensor in self.tensors().items():
+            values = state.get(key)
+            if values is None:
+                continue
+            if tensor.layout is not torch.strided:
+                tensor.data = values if values.layout is tensor.layout else values.to_sparse(layout=tensor.layout)
+            elif tensor.shape == values.shape:
+                tensor.data.copy_(values)
+            else:  # a buffer that grows
+                tensor.data = values.clone()
 
-    def _restore(self, kind: str) -> None:
-        for name, tensor in self._parameters.items() if kind == "weights" else self.model.named_buffers():
-            tensor.data.copy_(self._start[f"{kind}/{name}"])
-
-    @contextmanager
-    def switched_off(self, off: bool) -> Iterator[None]:
-        modes = [(module, module.training) for module in self.model.modules()]
-        if off:
+    def reset(self, evaluating: bool = False, nudge: Nudge | None = None) -> None:
+        """Undo whatever was computed since `load`."""
+        self._attributes.restore()
+        self._assign(self.start)
+        if evaluating:
             self.model.eval()
-        yield
-        for module, training in modes:
-            module.training = training
+        if nudge is not None:
+            generator = torch.Generator().manual_seed(nudge.seed)
+            for weight in self.parameters.values():
+                if weight.is_floating_point() or weight.is_complex():
+                    noise = torch.randn(weight.shape, generator=generator, dtype=weight.dtype)
+                    weight.data.mul_(1 + nudge.size * noise)
 
-    def _forward(self, part: Part) -> tuple[Tensor, float]:
+    def _forward(self, batch: Microbatch) -> tuple[Tensor, float]:
+        """The summed loss, and what to divide it by."""
         with torch.autocast("cpu", torch.bfloat16, enabled=self._bf16):
-            value = self._loss(call(self.model, part.inputs), part.target)
+            value = self._loss(call(self.model, batch.inputs), batch.target)
         if isinstance(value, tuple | list):
             return value[0].double().sum(), float(value[1])
-        rows = batch_rows(part.inputs, part.target)
+        rows = batch_rows(batch.inputs, batch.target)
         return value.double().sum() * rows, rows
 
-    def traits(self, part: Part, samples: int) -> Traits:
+    def _written(self) -> dict[str, Tensor]:
+        now = {key: to_host(tensor) for key, tensor in self.tensors().items()}
+        return {key: values.clone() for key, values in now.items() if not _same_bits(values, self.start.get(key))}
+
+    def traits(self, batch: Microbatch, samples: int, evaluating: bool = False) -> Traits:
         """Try a small batch, to learn what a whole one will need."""
         saved: dict[int, int] = {}
-        weights = {each.data_ptr() for each in self._parameters.values()}
+        weights = {weight.data_ptr() for weight in self.parameters.values()}
 
         def note(tensor: Tensor) -> Tensor:
             if tensor.layout == torch.strided and tensor.data_ptr() not in weights:
                 saved[tensor.data_ptr()] = tensor.nbytes
             return tensor.detach()
 
-        def states() -> tuple[bytes, object]:
-            return torch.get_rng_state().numpy().tobytes(), (random.getstate(), repr(np.random.get_state()[2]))  # type: ignore[index]
-
-        self.model.zero_grad()  # they may be the run's own tensors
-        with torch.random.fork_rng([]):
-            before = states()
-            with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-                self._forward(part)[0].backward()
-            after, began = states(), time.perf_counter()
-            self._forward(part)[0].backward()  # the first pass also paid for warming up
-        seconds = (time.perf_counter() - began) / samples
-        return Traits(
-            before[0] != after[0],
-            before[1] != after[1],
-            has_batch_statistics(self.model),
-            seconds,
-            sum(saved.values()) / samples,
-        )
-
-    def compute(self, parts: Sequence[Part], nudge: tuple[int, float] | None = None) -> Outcome:
-        """The loss and clipped gradients. `nudge` is a seed and a relative size by which to disturb the weights."""
-        self._restore("weights")
-        if nudge is not None:
-            generator = torch.Generator().manual_seed(nudge[0])
-            for each in self._parameters.values():
-                if each.is_floating_point():
-                    each.data.mul_(1 + nudge[1] * torch.randn(each.shape, generator=generator, dtype=each.dtype))
+        self.reset(evaluating)
         self.model.zero_grad()
-        total = count = 0.0
-        with torch.random.fork_rng([]):
-            for part in parts:
-                if part.fresh:
-                    self._restore("buffers")
-                torch.default_generator.manual_seed(part.seed)
-                value, weight = self._forward(part)
-                value.backward()
-                total, count = total + value.item(), count + weight
-        used = {name: each for name, each in self._parameters.items() if each.grad is not None}
-        for each in used.values():
-            each.grad = each.grad.to_dense() / (count or 1)  # type: ignore[union-attr]
-        if self._clip[0] is not None:
-            nn.utils.clip_grad_norm_(used.values(), self._clip[0], self._clip[1])
-        return Outcome(total / (count or 1), {name: each.grad for name, each in used.items() if each.grad is not None})
+        with _generators_kept():
+            torch_before, others_before = torch.get_rng_state(), _other_generators()
+            with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+                self._forward(batch)[0].backward()
+            torch_random = not torch.equal(torch_before, torch.get_rng_state())
+            other_random = others_before != _other_generators()
+            began = time.perf_counter()
+            self._forward(batch)[0].backward()  # the first pass also paid for warming up
+            seconds = time.perf_counter() - began
+        traits = Traits(
+            torch_random=torch_random,
+            other_random=other_random,
+            batch_statistics=has_batch_statistics(self.model),
+            writes=bool(self._written()),
+            seconds_per_sample=seconds / samples,
+            bytes_per_sample=sum(saved.values()) / samples,
+        )
+        self.reset()
+        return traits
 
-    def compare(self, parts: Sequence[Part], run: Outcome) -> list[Gap]:
-        """What in the run's outcome is beyond rounding.
+    def compute(
+        self,
+        batches: Sequence[Microbatch],
+        evaluating: bool = False,
+        nudge: Nudge | None = None,
+        keep: Collection[str] | None = None,
+    ) -> StepResult:
+        """The mean loss, its clipped gradients and what was written: whatever changed, or the keys in `keep`."""
+        self.model.zero_grad()
+        result = StepResult(0.0, {})
+        count, alone = 0.0, len(batches) == 1
+        first_rank = next((index for index, batch in enumerate(batches) if index and batch.new_rank), len(batches))
+        # A hook on a parameter sees the gradient of the global batch's mean loss, once.
+        with _generators_kept(), nullcontext() if alone else _without_gradient_hooks(self.parameters.values()):
+            for index, batch in enumerate(batches):
+                if batch.new_rank:
+                    self.reset(evaluating, nudge)
+                seed_generators(batch.seed, "reference")
+                torch.default_generator.manual_seed(batch.seed)
+                total, weight = self._forward(batch)
+                (total / (weight or 1) if alone else total).backward()
+                result.loss += total.item()
+                count += weight
+                if index == first_rank - 1:
+                    result.attributes = Attributes(self.model)
+                    result.written = self._written() if keep is None else self._copies(keep)
+        result.loss /= count or 1
+        for name, parameter in self.parameters.items():
+            if parameter.grad is not None and not alone:
+                summed, parameter.grad = parameter.grad, None
+                parameter.backward(summed / (count or 1))
+            if parameter.grad is not None:
+                result.gradients[name] = parameter.grad.coalesce() if parameter.grad.is_sparse else parameter.grad
+        self._clip(list(result.gradients.values()))
+        return result
 
-        Rounding is measured, tensor by tensor: the step is repeated with every weight off by a few spacings, which
-        moves each result about as far as another order of summation or another device would. Opposite nudges come in
-        pairs, so that an activation on the very edge of a ReLU is seen on both sides of it.
-        """
-        exact = self.compute(parts)
-        pairs = {"loss": (torch.tensor(run.loss, dtype=torch.float64), torch.tensor(exact.loss, dtype=torch.float64))}
-        for name in {**exact.gradients, **run.gradients}:
-            zeros = torch.zeros(()).expand(self._parameters[name].shape)
-            pairs[f"grads/{name}"] = run.gradients.get(name, zeros), exact.gradients.get(name, zeros)
-        elements = sum(each.numel() for each in exact.gradients.values())
-        typical = math.sqrt(sum(_norm(each) ** 2 for each in exact.gradients.values()) / (elements or 1))
-        noise = dict.fromkeys(pairs, 0.0)
-        gaps: list[Gap] = []
-        for draw, spacings in enumerate((8, 16, 32, 32)):
-            for sign in (1, -1):
-                nudged = self.compute(parts, (draw, sign * min(spacings * self._epsilon, 2.0**-8)))
-                noise["loss"] = max(noise["loss"], abs(nudged.loss - exact.loss))
-                for name, gradient in nudged.gradients.items():
-                    key = f"grads/{name}"
-                    noise[key] = max(noise[key], _norm(gradient - pairs[key][1])) if key in pairs else 0.0
-            # A gradient that is truly zero holds only noise, whose size the other gradients set.
-            floors = {
-                key: min(self._epsilon, 1e-6) * typical * math.sqrt(pair[1].numel()) for key, pair in pairs.items()
-            }
-            gaps = [
-                gap
-                for key, (found, wanted) in pairs.items()
-                if (
-                    gap := _gap(
-                        key, found, wanted, _SAFETY * noise[key] + 2 * self._epsilon * _norm(wanted) + floors[key]
-                    )
-                )
-            ]
-            if not gaps:
-                break
-        return gaps
+    def _copies(self, keys: Collection[str]) -> dict[str, Tensor]:
+        return {key: to_host(tensor).clone() for key, tensor in self.tensors().items() if key in keys}
 
-    def compare_update(self, gradients: dict[str, Tensor], weights: dict[str, Tensor], lr_factor: float) -> list[Gap]:
-        """Apply the plain optimizer to the run's own gradients, and compare the change with the run's."""
-        self._restore("weights")
-        sparse = isinstance(self.optimizer, torch.optim.SparseAdam)
-        for name, each in self._parameters.items():
+    def _clip(self, gradients: list[Tensor]) -> None:
+        """As clip_grad_norm_ does, which takes no sparse gradient."""
+        if self._clip_norm is not None:
+            values = [gradient.values() if gradient.is_sparse else gradient for gradient in gradients]
+            norm = nn.utils.get_total_norm([tensor for tensor in values if tensor.numel()], self._clip_norm_type)
+            for tensor in values:
+                tensor.mul_((self._clip_norm / (norm + 1e-6)).clamp(max=1.0))
+
+    def update(self, after: StepResult, gradients: dict[str, Tensor], seed: int) -> None:
+        """Step the optimizer, with its hooks, on these gradients and the model as a computation left it."""
+        assert after.attributes is not None
+        after.attributes.restore()
+        self._assign(self.start | after.written)
+        for name, parameter in self.parameters.items():
             gradient = gradients.get(name)
-            if gradient is not None and not each.is_contiguous():  # autograd would lay it out as the weight is
-                gradient = torch.empty_like(each).copy_(gradient)
-            each.grad = gradient.to_sparse(1) if sparse and gradient is not None else gradient
-        for group, peak in zip(self.optimizer.param_groups, self._peak_lrs):
-            group["lr"] = peak * lr_factor
-        self.optimizer.step()
-        self._stepped = True
-        gaps = []
-        for name, each in self._parameters.items():
-            if each.is_floating_point():
-                start, spacing = self._start[f"weights/{name}"].double(), torch.finfo(each.dtype).eps
-                wanted = each.detach().double() - start
-                # Each weight is rounded once or twice, and its change went through a few dozen operations.
-                tolerance = 2 * spacing * _norm(start) + 256 * min(spacing, 1e-6) * _norm(wanted)
-                gaps.append(_gap(f"weights/{name}", weights[f"weights/{name}"].double() - start, wanted, tolerance))
-        return [gap for gap in gaps if gap]
+            if gradient is not None and not gradient.is_sparse:  # autograd would lay it out as the weight is
+                gradient = torch.empty_like(parameter).copy_(gradient)
+            parameter.grad = gradient
+        with _generators_kept():
+            torch.default_generator.manual_seed(seed)
+            self.optimizer.step()
 
 
-def _norm(tensor: Tensor) -> float:
-    return float(torch.linalg.vector_norm(tensor, dtype=torch.complex128 if tensor.is_complex() else torch.float64))
+def _same_bits(one: Tensor, other: Tensor | None) -> bool:
+    return other is not None and one.shape == other.shape and len(set(digests_of([one, other]))) == 1
 
 
-def _gap(name: str, found: Tensor, wanted: Tensor, tolerance: float) -> Gap | None:
-    error, norm = _norm(found - wanted), _norm(wanted)
-    if error <= tolerance:
-        return None
-    factor = _norm(found) / norm if norm else 0.0
-    scaled = factor and _norm(found - factor * wanted) <= max(1, factor) * tolerance
-    return Gap(name, error, tolerance, norm, factor if scaled else None)
+@contextmanager
+def _without_gradient_hooks(parameters: Iterable[Tensor]) -> Iterator[None]:
+    tables = [(table, dict(table)) for parameter in parameters for table in gradient_hooks(parameter) if table]
+    for table, _ in tables:
+        table.clear()
+    yield
+    for table, hooks in tables:
+        table.update(hooks)
+
+
+def _other_generators() -> object:
+    _, key, position, *_ = np.random.get_state()
+    return random.getstate(), np.asarray(key).tobytes(), position
+
+
+@contextmanager
+def _generators_kept() -> Iterator[None]:
+    """The run goes on in this process, and must draw what it would have drawn."""
+    python, numpy = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng([]):
+        yield
+    random.setstate(python)
+    np.random.set_state(numpy)

@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 
+from hpcddp.checks.interval import Moment
 from hpcddp.checks.replicas.difference import Difference, measure
 from hpcddp.checks.replicas.vote import Disagreement
 from hpcddp.errors import Finding, counted, name_ranks, name_some
@@ -87,6 +88,7 @@ def finding(
     evidence: str,
     cause: tuple[str, str],
 ) -> Finding:
+    """A finding with its ranks' hosts. `cause` is the explanation and the advice."""
     return Finding(check, code, step, ranks, topology.hosts_of(ranks), tensors, evidence, *cause)
 
 
@@ -111,15 +113,16 @@ class _Case:
         found = []
         for kind in (*_KINDS, "settings"):
             pairs = [(key, part) for part in self.parts for key in part.tensors if key.startswith(kind + "/")]
-            found += [(key, int(part.camp(1)[0]), int(part.camp(0)[0])) for key, part in pairs[:_SAMPLES_PER_KIND]]
+            found += [(key, int(part.group(1)[0]), int(part.group(0)[0])) for key, part in pairs[:_SAMPLES_PER_KIND]]
         return found
 
 
 def _cases(disagreements: list[Disagreement]) -> list[_Case]:
     cases: list[tuple[set[int], _Case]] = []
-    for part in sorted(disagreements, key=lambda each: -len(each.culprits)):
+    for part in sorted(disagreements, key=lambda found: -len(found.culprits)):
         ranks = part.culprits.tolist()
-        if case := next((case for members, case in cases if members.issuperset(ranks)), None):
+        case = next((case for members, case in cases if members.issuperset(ranks)), None)
+        if case is not None:
             case.parts.append(part)
         elif len(cases) < _MOST_FINDINGS:
             cases.append((set(ranks), _Case(ranks, [part])))
@@ -131,26 +134,20 @@ def diagnose(
     pieces: list[LocalTensor],
     disagreements: list[Disagreement],
     wrong: list[int],
-    step: int,
-    since: int | None,
+    moment: Moment,
 ) -> list[Finding]:
     """Every rank must call it; rank 0 gives the disagreements and gets the findings.
 
-    `wrong` are the ranks that failed the known answer, and `since` is the last step at which all agreed.
+    `wrong` are the ranks that failed the known answer.
     """
     # A gradient with one value throughout may be equal on all ranks without ever having been reduced.
-    varied = job.channel.gather(
-        [
-            each.key
-            for each in pieces
-            if each.kind == "grads" and len(each.peers) > 1 and each.peers[0] == job.rank and _varies(each)
-        ]
-    )
+    shared = [local for local in pieces if local.kind == "grads" and len(local.peers) > 1]
+    varied = job.channel.gather([local.key for local in shared if local.peers[0] == job.rank and _varies(local)])
     differing = {key for part in disagreements for key in part.tensors}
     some_reduced = any(key not in differing for keys in varied for key in keys)
     cases = _cases(disagreements)
     samples = [case.samples() for case in cases]
-    wanted: list[Wanted] = [(rank, key) for each in samples for key, *ranks in each for rank in ranks]
+    wanted: list[Wanted] = [(rank, key) for own in samples for key, *ranks in own for rank in ranks]
     incoming = stream(job, pieces, wanted)
     findings = []
     for case, own in zip(cases, samples):
@@ -159,12 +156,12 @@ def diagnose(
             one, two = (None if piece is None else piece.tensor for piece in (next(incoming), next(incoming)))
             if key.startswith("settings/") and one is not None and two is not None:
                 difference = Difference(
-                    0, unlike=_settings_gap(*(json.loads(each.numpy().tobytes()) for each in (one, two)))
+                    0, unlike=_settings_gap(*(json.loads(text.numpy().tobytes()) for text in (one, two)))
                 )
             else:
                 difference = measure(one, two)
             measured[key] = difference, f"{key} on rank {odd} against rank {other}: {difference}."
-        findings.append(_explain(job.topology, case, measured, some_reduced, wrong, step, since))
+        findings.append(_explain(job.topology, case, measured, some_reduced, wrong, moment))
     for _ in incoming:
         pass
     return _merged(job.topology, findings)
@@ -173,10 +170,11 @@ def diagnose(
 def _merged(topology: Topology, findings: list[Finding]) -> list[Finding]:
     """One bug can put other ranks in the minority for each tensor. Separate bit flips stay separate."""
     first: dict[object, Finding] = {}
-    for each in findings:
-        kept = first.setdefault(id(each) if each.code == "bit_flip" else each.code, each)
-        kept.ranks = sorted({*kept.ranks, *each.ranks})
-        kept.hosts, kept.tensors = topology.hosts_of(kept.ranks), list(dict.fromkeys(kept.tensors + each.tensors))
+    for found in findings:
+        kept = first.setdefault(id(found) if found.code == "bit_flip" else found.code, found)
+        kept.ranks = sorted({*kept.ranks, *found.ranks})
+        kept.hosts = topology.hosts_of(kept.ranks)
+        kept.tensors = list(dict.fromkeys(kept.tensors + found.tensors))
     return list(first.values())
 
 
@@ -196,14 +194,15 @@ def _settings_gap(one: list[dict[str, object]], other: list[dict[str, object]]) 
 
 
 def _whole_hosts(topology: Topology, part: Disagreement) -> bool:
-    """Whether the camps are made of whole hosts, which says something only where a host has several ranks."""
+    """Whether the groups that agree are made of whole hosts, which is a sign only where a host has several ranks."""
     label = dict(zip(part.table.ranks.tolist(), part.labels[part.table.variant].tolist()))
-    hosts = [labels for node in topology.nodes if (labels := [label[rank] for rank in node if rank in label])]
+    by_node = [[label[rank] for rank in node if rank in label] for node in topology.nodes]
+    hosts = [labels for labels in by_node if labels]
     return len(hosts) > 1 and all(len(set(labels)) == 1 and (len(labels) > 1 or labels[0] == 0) for labels in hosts)
 
 
 def _classify(
-    topology: Topology, case: _Case, measured: dict[str, Difference], some_reduced: bool, step: int
+    topology: Topology, case: _Case, measured: dict[str, Difference], some_reduced: bool, moment: Moment
 ) -> tuple[str, str]:
     """The cause's code, and the kind of tensor that shows it best."""
     if case.keys("settings"):
@@ -214,18 +213,18 @@ def _classify(
     if (
         few
         and not by_host
-        and all(each.isolated for each in measured.values())
+        and all(difference.isolated for difference in measured.values())
         and all(len(part.sizes) == 2 for part in case.parts)
     ):
         return "bit_flip", kind
-    if step == 0:
+    if moment.before_updates:
         if case.keys("weights") and kind != "grads":
             return "initial_weights_differ", "weights"
     elif by_host:
         return "host_differs", kind
     if kind == "grads":
-        gradients = [each for key, each in measured.items() if key.startswith("grads/") and each.changed > 2]
-        if gradients and all(each.factor is not None for each in gradients):
+        gradients = [found for key, found in measured.items() if key.startswith("grads/") and found.changed > 2]
+        if gradients and all(found.factor is not None for found in gradients):
             return "wrong_clipping", kind
         # Unreduced gradients differ between every two ranks.
         if any(
@@ -235,9 +234,16 @@ def _classify(
         ):
             return "left_out_of_reduction" if some_reduced else "never_reduced", kind
         return "gradient_differs", kind
-    return {"optimizer": "optimizer_state_differs", "weights": "weights_differ", "buffers": "buffers_differ"}[
-        kind
-    ], kind
+    codes = {"optimizer": "optimizer_state_differs", "weights": "weights_differ", "buffers": "buffers_differ"}
+    return codes[kind], kind
+
+
+def _when(moment: Moment) -> str:
+    if moment.before_updates:
+        return f"right after resuming from step {moment.step}" if moment.step else "before the first update"
+    if moment.since is None:
+        return "at the first check"
+    return f"since step {moment.since}, when they last agreed" if moment.since else "since the start, when they agreed"
 
 
 def _explain(
@@ -246,35 +252,29 @@ def _explain(
     measured: dict[str, tuple[Difference, str]],
     some_reduced: bool,
     wrong: list[int],
-    step: int,
-    since: int | None,
+    moment: Moment,
 ) -> Finding:
-    code, kind = _classify(topology, case, {key: each for key, (each, _) in measured.items()}, some_reduced, step)
+    differences = {key: difference for key, (difference, _) in measured.items()}
+    code, kind = _classify(topology, case, differences, some_reduced, moment)
     ranks, first = case.ranks, case.parts[0]
-    what = [counted(len(case.keys(each)), noun) for each, noun in _KINDS.items() if case.keys(each)]
-    what += ["the optimizer's settings"] * bool(case.keys("settings"))
+    what = [counted(len(case.keys(sort)), noun) for sort, noun in _KINDS.items() if case.keys(sort)]
+    if case.keys("settings"):
+        what.append("the optimizer's settings")
     if not first.tie:
         who = f"on {name_ranks(ranks)} from the other {len(first.table.ranks) - len(first.culprits)}"
     elif len(first.sizes) == len(ranks) > 2:
         who = "between every two ranks"
     else:
         who = (
-            f"between {' and '.join(name_ranks(camp.tolist()) for camp in first.camps[:3])}, with no majority to say "
+            f"between {' and '.join(name_ranks(group.tolist()) for group in first.groups[:3])}, with no majority "
+            "to say "
             "which is right"
         )
-    when = (
-        "before the first update"
-        if step == 0
-        else "at the first check"
-        if since is None
-        else f"since step {since}, when they last agreed"
-        if since
-        else "since the start, when they agreed"
-    )
-    evidence = f"Differing {who}, {when}: {', '.join(what)}. "
+    evidence = f"Differing {who}, {_when(moment)}: {', '.join(what)}. "
     evidence += next(text for key, (_, text) in measured.items() if key.startswith(kind + "/"))
-    if guilty := sorted(set(wrong) & set(ranks)):
+    guilty = sorted(set(wrong) & set(ranks))
+    if guilty:
         code, ranks = "wrong_answer", guilty
         evidence += f" The known answer came out wrong on {name_ranks(guilty)}."
-    keys = [key for each in (kind, *_KINDS) for key in case.keys(each)]
-    return finding(topology, "replicas", code, step, ranks, tensor_names(keys), evidence, CAUSES[code])
+    keys = [key for sort in (kind, *_KINDS) for key in case.keys(sort)]
+    return finding(topology, "replicas", code, moment.step, ranks, tensor_names(keys), evidence, CAUSES[code])

@@ -26,6 +26,7 @@ class Summary:
 
     @classmethod
     def of(cls, total: np.ndarray) -> "Summary":
+        """Read the sum."""
         numbers = total.tolist()
         balance = sum(limb << (32 * index) for index, limb in enumerate(numbers[:_LIMBS])) % _PRIME
         not_finite, weights, compared, compared_bytes, scanned, scanned_bytes, *extras = numbers[_LIMBS:]

@@ -22,6 +22,7 @@ class Row:
     sizes: np.ndarray
 
     def label(self) -> "Label":
+        """Enough to tell whether another rank has the same row."""
         layout = xxhash.xxh3_128_digest("\0".join(self.tensors).encode())
         return self.peers, layout, xxhash.xxh3_128_digest(layout + self.values.tobytes() + self.compared.tobytes())
 
@@ -37,6 +38,7 @@ class DigestTables:
 
 
 def requests_for(labels: list[list[Label]]) -> list[Request]:
+    """The rows that rank 0 must fetch: one of each content, and each list of names once."""
     rows, layouts, requests = set(), set(), []
     for rank, own in enumerate(labels):
         for index, (peers, layout, content) in enumerate(own):
@@ -48,6 +50,7 @@ def requests_for(labels: list[list[Label]]) -> list[Request]:
 
 
 def assemble(labels: list[list[Label]], requests: list[Request], fetch: Callable[[Request], Row]) -> DigestTables:
+    """A table for each set of peers, from the rows that were fetched."""
     names: dict[bytes, list[str]] = {}
     cohorts: dict[Sequence[int], dict[bytes, tuple[bytes, Row]]] = {}
     for request in requests:
@@ -89,7 +92,7 @@ def assemble(labels: list[list[Label]], requests: list[Request], fetch: Callable
 
 
 def gather_tables(channel: Channel, rows: list[Row]) -> DigestTables:
-    """Every rank must call it. The ledger is empty on all but rank 0."""
+    """Every rank must call it. The tables are empty on all but rank 0."""
     labels = channel.gather([row.label() for row in rows])
     requests = channel.broadcast(requests_for(labels))
     if channel.rank == 0:

@@ -13,24 +13,27 @@ class Disagreement:
     """Tensors that split a set of peers in the same way."""
 
     tensors: list[str]
-    labels: np.ndarray  # the camp of each variant; camp 0 is the largest
+    labels: np.ndarray  # the group of each variant; group 0 is the largest
     table: Table
 
     @property
     def sizes(self) -> np.ndarray:
+        """Of each of `groups`."""
         return np.bincount(self.labels[self.table.variant])
 
     @property
-    def camps(self) -> list[np.ndarray]:
-        """The ranks that agree with each other, largest camp first."""
+    def groups(self) -> list[np.ndarray]:
+        """The ranks that agree with each other, largest group first."""
         order = np.argsort(self.labels[self.table.variant], kind="stable")
         return np.split(self.table.ranks[order], np.cumsum(self.sizes)[:-1])
 
-    def camp(self, number: int) -> np.ndarray:
+    def group(self, number: int) -> np.ndarray:
+        """The ranks of one of `groups`."""
         return self.table.ranks[self.labels[self.table.variant] == number]
 
     @property
     def tie(self) -> bool:
+        """Whether no group has a strict majority."""
         return bool(2 * self.sizes[0] <= len(self.table.ranks))
 
     @property
@@ -40,6 +43,7 @@ class Disagreement:
 
 
 def vote(tables: Iterable[Table]) -> list[Disagreement]:
+    """The tensors on which peers differ, gathered by how they split the ranks."""
     found: list[Disagreement] = []
     for table in tables:
         splits: dict[bytes, Disagreement] = {}
@@ -48,7 +52,7 @@ def vote(tables: Iterable[Table]) -> list[Disagreement]:
             digests = table.values[:, column]
             if (digests == digests[0]).all():
                 continue
-            labels = camps_of(digests, members)
+            labels = group_labels(digests, members)
             key = labels.tobytes()
             if key not in splits:
                 splits[key] = Disagreement([], np.frombuffer(key, labels.dtype), table)
@@ -57,7 +61,7 @@ def vote(tables: Iterable[Table]) -> list[Disagreement]:
     return found
 
 
-def camps_of(digests: np.ndarray, members: np.ndarray) -> np.ndarray:
+def group_labels(digests: np.ndarray, members: np.ndarray) -> np.ndarray:
     """Number the distinct digests by how many ranks hold them, and then by who comes first."""
     # Sorting one word is several times faster than sorting both, and is enough unless two digests share it.
     _, first, inverse = np.unique(digests[:, 0], return_index=True, return_inverse=True)

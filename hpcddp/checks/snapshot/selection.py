@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from hpcddp.checks.replicas.tables import DigestTables
-from hpcddp.checks.replicas.vote import Disagreement, camps_of
+from hpcddp.checks.replicas.vote import Disagreement, group_labels
 from hpcddp.errors import counted, format_bytes, name_ranks
 from hpcddp.storage.hdf5 import Table
 
@@ -69,7 +69,7 @@ def _versions(number: int, table: Table, columns: list[int], ranks: list[int]) -
         if (digests == digests[0]).all():
             labels, firsts = np.zeros(len(digests), int), [0]
         else:
-            labels = camps_of(digests, members)
+            labels = group_labels(digests, members)
             firsts = np.unique(labels[variants], return_index=True)[1].tolist()
         model = 0 if table.compared[column] else labels[table.variant[0]]
         logical_kind = table.tensors[column].partition("/")[0] in LOGICAL_KINDS
@@ -82,7 +82,7 @@ def _versions(number: int, table: Table, columns: list[int], ranks: list[int]) -
 def _suspects_only(
     digest_tables: DigestTables, disagreements: list[Disagreement], suspects: set[str], culprits: list[int], limit: int
 ) -> Selection:
-    healthy = {int(found.camp(0)[0]) for found in disagreements[:_MOST_CULPRITS]}
+    healthy = {int(found.group(0)[0]) for found in disagreements[:_MOST_CULPRITS]}
     ranks = sorted({*culprits[:_MOST_CULPRITS], *healthy})
     copies: list[Copy] = []
     size = dropped = 0

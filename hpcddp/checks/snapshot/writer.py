@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,11 +11,13 @@ import numpy as np
 
 from hpcddp.checks.replicas.tables import DigestTables
 from hpcddp.checks.snapshot.selection import LOGICAL_KINDS, Selection
+from hpcddp.errors import HpcddpError
 from hpcddp.launch.job import Job
 from hpcddp.runs.folder import cannot_write, sync_to_disk
 from hpcddp.storage.hdf5 import FORMAT_VERSION, escape, write_tables
 from hpcddp.tensors.host import as_array, dtype_name
-from hpcddp.tensors.placement import LocalTensor, ModelIndex
+from hpcddp.tensors.index import ModelIndex
+from hpcddp.tensors.placement import LocalTensor
 from hpcddp.tensors.transfer import stream, stream_logical
 
 if TYPE_CHECKING:  # only the writer imports it
@@ -28,15 +31,19 @@ class _Writer:
             file.create_group(kind)
 
     def link(self, group: h5py.Group, name: str, dataset: h5py.Dataset) -> None:
-        for each in [name, *self._names.aliases.get(name, [])]:
-            group[escape(each)] = dataset
+        for alias in [name, *self._names.aliases.get(name, [])]:
+            group[escape(alias)] = dataset
 
     def _tag(self, dataset: h5py.Dataset, piece: LocalTensor, as_shard: bool) -> h5py.Dataset:
         dataset.attrs["dtype"] = dtype_name(piece.tensor.dtype)
         if piece.kind == "buffers" and piece.name in self._names.transient:
             dataset.attrs["persistent"] = 0
+        elif piece.kind in ("weights", "buffers") and piece.name in self._names.keys:
+            dataset.attrs["keys"] = json.dumps(self._names.keys[piece.name])
         if as_shard:
-            dataset.attrs["offset"], dataset.attrs["shape"] = piece.offset, piece.shape
+            dataset.attrs["offset"], dataset.attrs["shape"] = piece.offset, piece.whole_shape
+        if as_shard and len(piece.boxes) > 1:
+            dataset.attrs["boxes"] = [(box.offset, box.sizes) for box in piece.boxes]
         return dataset
 
     def store(self, piece: LocalTensor) -> h5py.Dataset:
@@ -46,13 +53,13 @@ class _Writer:
 
     def store_logical(self, piece: LocalTensor) -> h5py.Dataset:
         """Put a piece in its place in the logical tensor, and return that."""
-        group, array = self.file[piece.kind], as_array(piece.tensor)
+        group, array = self.file.require_group(piece.kind), as_array(piece.tensor)
         if escape(piece.name) not in group:
             dataset = self.file.create_dataset(None, piece.whole_shape, array.dtype, track_times=False)
             self.link(group, piece.name, self._tag(dataset, piece, False))
         dataset = group[escape(piece.name)]
-        if array.size:
-            dataset[piece.box] = array
+        for box in piece.boxes if array.size else ():
+            dataset[box.whole] = array[box.local]
         return dataset
 
     def view(self, piece: LocalTensor, whole: h5py.Dataset) -> h5py.Dataset:
@@ -65,7 +72,8 @@ class _Writer:
             return self.store(piece)
         layout = h5py.VirtualLayout(piece.sizes, whole.dtype)
         path = f"/{piece.kind}/{escape(piece.name)}".replace("%", "%%")  # a source's name is a printf pattern
-        layout[...] = h5py.VirtualSource(".", path, whole.shape, whole.dtype)[piece.box]
+        for box in piece.boxes:
+            layout[box.local] = h5py.VirtualSource(".", path, whole.shape, whole.dtype)[box.whole]
         return self._tag(self.file.create_virtual_dataset(None, layout), piece, True)
 
 
@@ -86,7 +94,7 @@ def _write(
             with job.progress.long(f"writing {path.name}"):
                 sync_to_disk(partial)
             partial.replace(path)
-        except (OSError, RuntimeError) as error:
+        except (OSError, RuntimeError, ValueError) as error:
             failure = error
             if partial.exists():
                 partial.unlink()
@@ -95,14 +103,27 @@ def _write(
 
     def report() -> None:
         if failure is not None:
-            raise cannot_write(path, failure)
+            raise _explained(path, failure)
 
     job.channel.on_root(report)
 
 
+def _explained(path: Path, error: BaseException) -> HpcddpError:
+    """Blame the disk only for an error that the operating system gave. HDF5 raises the same types for its own."""
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, OSError) and cause.errno:
+            return cannot_write(path, error)
+        cause = cause.__cause__ or cause.__context__
+    return HpcddpError(
+        f"cannot write {path}, though the file system reported no error: {type(error).__name__}: {error}. "
+        "What was written before is whole."
+    )
+
+
 def write_model(job: Job, path: Path, pieces: Sequence[LocalTensor], names: ModelIndex, header: dict[str, Any]) -> None:
     """Every rank must call it."""
-    incoming = stream_logical(job, pieces, ("weights", "buffers"))
+    incoming = stream_logical(job, pieces, ("weights", "buffers", "extra_state"))
 
     def fill(file: h5py.File) -> None:
         writer = _Writer(file, names, ("weights", "buffers"))
@@ -121,7 +142,7 @@ def write_snapshot(
     selection: Selection,
     header: dict[str, Any],
 ) -> None:
-    """Every rank must call it; only rank 0's ledger and selection count."""
+    """Every rank must call it; only rank 0's digest tables and selection count."""
     tables = digest_tables.tables
     incoming = stream(job, pieces, [(copy.rank, tables[copy.table].tensors[copy.column]) for copy in selection.copies])
 
@@ -154,27 +175,28 @@ def _link_ranks(
     ranks: list[int],
 ) -> None:
     """Give each rank its group, sharing a whole group wherever two ranks hold the same."""
-    holdings: dict[int, list[tuple[int, int]]] = {rank: [] for rank in ranks}
+    variants_of: dict[int, list[tuple[int, int]]] = {rank: [] for rank in ranks}
     for number in stored:
         table = digest_tables.tables[number]
         for rank, variant in zip(table.ranks.tolist(), table.variant.tolist()):
-            if rank in holdings:
-                holdings[rank].append((number, variant))
+            if rank in variants_of:
+                variants_of[rank].append((number, variant))
     top = writer.file.create_group("ranks")
-    by_holding: dict[object, h5py.Group] = {}
+    by_variants: dict[object, h5py.Group] = {}
     by_content: dict[object, h5py.Group] = {}
-    for rank, holding in holdings.items():
-        if tuple(holding) in by_holding:
-            top[str(rank)] = by_holding[tuple(holding)]
+    for rank, variants in variants_of.items():
+        if tuple(variants) in by_variants:
+            top[str(rank)] = by_variants[tuple(variants)]
             continue
         kinds: dict[str, dict[str, h5py.Dataset]] = {}
-        for number, variant in holding:
+        for number, variant in variants:
             table = digest_tables.tables[number]
             for column, versions in stored[number].items():
                 kind, _, name = table.tensors[column].partition("/")
-                if (dataset := versions.get(table.values[variant, column].tobytes())) is not None:
+                dataset = versions.get(table.values[variant, column].tobytes())
+                if dataset is not None:
                     kinds.setdefault(kind, {})[name] = dataset
-        group = by_holding[tuple(holding)] = top.create_group(str(rank))
+        group = by_variants[tuple(variants)] = top.create_group(str(rank))
         for kind, datasets in kinds.items():
             content = tuple(map(id, datasets.values()))
             if content in by_content:

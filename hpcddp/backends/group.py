@@ -1,0 +1,45 @@
+"""Collectives over some of the ranks. A backend makes each group from a partition of all of them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from hpcddp.compat import all_gather_single, reduce_scatter_single
+
+
+class Group:
+    """This rank's group, on a torch process group. Every member must make each call."""
+
+    def __init__(self, ranks: Sequence[int], rank: int, process_group: Any) -> None:
+        self.ranks, self.size, self.index = ranks, len(ranks), ranks.index(rank)
+        self.process_group = process_group  # None for a rank that is alone
+
+    def all_reduce(self, tensors: Sequence[Tensor], op: str = "sum") -> None:
+        """In place, with `op` "sum" or "max"."""
+        for tensor in tensors if self.process_group is not None else ():
+            dist.all_reduce(tensor, dist.ReduceOp.SUM if op == "sum" else dist.ReduceOp.MAX, self.process_group)
+
+    def all_reduce_scaled(self, tensor: Tensor, scale: Tensor | float) -> None:
+        """Sum a flat tensor in place, and multiply it by `scale`."""
+        self.all_reduce([tensor])
+        tensor.mul_(scale)
+
+    def all_gather(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """For each tensor, all members' joined along the first dimension."""
+        if self.size == 1:
+            return list(tensors)
+        gathered = [tensor.new_empty(self.size * len(tensor), *tensor.shape[1:]) for tensor in tensors]
+        for whole, tensor in zip(gathered, tensors):
+            all_gather_single(whole, tensor.contiguous(), self.process_group)
+        return gathered
+
+    def reduce_scatter(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """For each tensor, this member's equal chunk of the sum along the first dimension."""
+        if self.size == 1:
+            return list(tensors)
+        reduced = [tensor.new_empty(len(tensor) // self.size, *tensor.shape[1:]) for tensor in tensors]
+        for own, tensor in zip(reduced, tensors):
+            reduce_scatter_single(own, tensor.contiguous(), self.process_group)
+        return reduced

@@ -1,0 +1,144 @@
+"""All of an optimizer's state but its parameters' tensors: group settings, Python values, and schedulers."""
+
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hpcddp.engine.engine import Engine
+from hpcddp.errors import UsageError, name_some
+from hpcddp.launch.logs import log
+from hpcddp.parallel.optimizer import is_plain, is_torch_class
+from hpcddp.storage.manifest import Manifest
+from hpcddp.tensors.objects import to_bytes
+
+State = dict[str, Any]
+_MEMBERS = ("params", "param_names")
+
+
+def _group_members(engine: Engine) -> list[list[str]]:
+    """Over all stages."""
+    model = engine.parallel
+    own = engine.update.optimizer.group_members()
+    everyone = model.channel.allgather(own) if model.mesh.stage > 1 else [own]
+    return [sorted(set().union(*members)) for members in zip(*everyone)]
+
+
+def _settings(group: dict[str, Any]) -> dict[str, Any]:
+    """Not the likes of a function, which the optimizer is built with again."""
+    kept = {}
+    for key, value in group.items():
+        with suppress(UsageError):
+            if key not in _MEMBERS and (is_plain(value) or to_bytes(value, key) is not None):
+                kept[key] = value
+    return kept
+
+
+def capture_optimizer(engine: Engine) -> Tensor | None:
+    """The bytes, on rank 0. Every rank must call it."""
+    local, rates, channel = engine.update.optimizer.local, engine.update.rates, engine.parallel.channel
+    scalars, members = engine.update.optimizer.gather_scalars(), _group_members(engine)
+
+    def serialize() -> Tensor | None:
+        if channel.rank:
+            return None
+        further = {} if is_torch_class(local) else local.state_dict()
+        state = {
+            "scalars": scalars,
+            "members": members,
+            "groups": [_settings(group) for group in engine.optimizer.param_groups],
+            "initial_rates": rates.initial,
+            "peak_rates": rates.peaks(),
+            "shared": {key: value for key, value in local.state.items() if not isinstance(key, Tensor)},
+            "further": {key: value for key, value in further.items() if key not in ("state", "param_groups")},
+            "schedulers": [scheduler.state_dict() for scheduler in rates.schedulers],
+        }
+        return to_bytes(state, "the state of the optimizer or its scheduler")
+
+    return channel.together(serialize)
+
+
+def from_format_1(manifest: Manifest) -> State:
+    """It has only JSON, and groups only by position."""
+    saved = manifest["optimizer"]
+    groups = [{key: tuple(v) if isinstance(v, list) else v for key, v in group.items()} for group in saved["groups"]]
+    return {"scalars": saved["scalars"], "groups": groups}
+
+
+def match_groups(engine: Engine, saved: State) -> list[int]:
+    """For each parameter group, the saved one that had its parameters. Every rank must call it."""
+    groups = _group_members(engine)
+    if "members" not in saved:
+        return list(range(min(len(groups), len(saved["groups"]))))
+    home = {name: number for number, names in enumerate(saved["members"]) for name in names}
+    matches = []
+    for number, names in enumerate(groups):
+        homes = {home[name] for name in names if name in home} or {min(number, len(saved["groups"]) - 1)}
+        if len(homes) > 1:
+            raise UsageError(
+                f"the optimizer has {name_some(names, 3)} in one group, and the checkpoint has them in {len(homes)}, "
+                "each with settings of its own; build the groups that it was saved with."
+            ).on_every_rank()
+        matches.append(homes.pop())
+    if lost := [names for number, names in enumerate(saved["members"]) if names and number not in matches]:
+        raise UsageError(
+            f"the checkpoint has a parameter group with {name_some(lost[0], 3)}, which this optimizer lacks; build "
+            "the groups that it was saved with, also those that were added later."
+        ).on_every_rank()
+    return matches
+
+
+def restore_optimizer(engine: Engine, saved: State, matches: list[int], keep_lr: bool) -> None:
+    """Replace all state by the saved Python values. With `keep_lr`, a changed --lr scales the saved rates."""
+    optimizer, rates = engine.update.optimizer, engine.update.rates
+    local, state = optimizer.local, optimizer.local.state
+    state.clear()
+    if saved.get("further"):
+        groups = local.param_groups
+        local.load_state_dict(local.state_dict() | saved["further"])
+        local.param_groups, local.state = groups, state  # others refer to these
+    state.update(saved.get("shared", {}))
+    for name, target in optimizer.targets().items():
+        if name in saved["scalars"]:
+            state[target].update(engine.parallel.backend.to_device(saved["scalars"][name]))
+    peaks, changed = rates.peaks(), False
+    for number, (group, match) in enumerate(zip(engine.optimizer.param_groups, matches)):
+        settings = dict(saved["groups"][match])
+        if "initial_rates" in saved and max(number + 1, match + 1) <= min(
+            len(rates.initial), len(saved["initial_rates"])
+        ):
+            now, before = rates.initial[number], saved["initial_rates"][match]
+            peaks[number] = saved["peak_rates"][match] * (now / before) if before else now
+            changed |= now != before or number != match
+            if keep_lr and now != before:
+                settings["lr"] = settings["lr"] * (now / before) if before else now
+        elif keep_lr and "initial_rates" not in saved:
+            settings.pop("lr", None)
+        _assign_settings(group, settings, only_known="members" not in saved)
+    rates.set_peaks(peaks)
+    _restore_schedulers(rates.schedulers, saved.get("schedulers", []), changed and keep_lr)
+
+
+def _assign_settings(group: dict[str, Any], settings: dict[str, Any], only_known: bool) -> None:
+    for key, value in settings.items():
+        if isinstance(group.get(key), Tensor) and group[key].shape == torch.as_tensor(value).shape:
+            group[key].copy_(torch.as_tensor(value))
+        elif key in group or not only_known:
+            group[key] = value
+
+
+def _restore_schedulers(schedulers: list[Any], saved: list[Any], rates_changed: bool) -> None:
+    if len(schedulers) != len(saved):
+        log.warning(
+            f"the optimizer comes with {len(schedulers)} schedulers and the checkpoint has the state of {len(saved)}, "
+            "so any schedule starts anew."
+        )
+        return
+    if schedulers and rates_changed:
+        raise UsageError(
+            f"the optimizer's scheduler, {type(schedulers[0]).__name__}, was saved with other learning rates or "
+            "another order of groups; repeat those, or start a new run."
+        ).on_every_rank()
+    for scheduler, state in zip(schedulers, saved):
+        scheduler.load_state_dict(state)

@@ -1,0 +1,58 @@
+"""What a check is. To add one, subclass `Check` in a file of its own and list it in `registry.py`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from hpcddp.checks.subject import Subject
+from hpcddp.config.settings import CheckConfig
+from hpcddp.errors import Finding
+
+
+@dataclass(frozen=True)
+class CheckOutcome:
+    """What a check made of one step. Ranks may differ: the monitor gives every rank the findings of all."""
+
+    findings: Sequence[Finding] = ()  # they end the run
+    warnings: Sequence[Finding] = ()  # each is shown once
+    tensors: int = 0  # how many were compared; with none, the check has not passed
+    bytes: int = 0
+    note: str | None = None  # what was left out, or why nothing was compared
+
+
+class Check:
+    """One question about a training step. All ranks call each method together, and only on steps that are checked."""
+
+    name: ClassVar[str]  # in result.json, the report and findings
+    claim: ClassVar[str | None]  # ends "passed: 12 tensors (1.5 MiB) ..."; with None, it shows only when it fails
+    in_budget: ClassVar[bool] = True  # its time counts when `--parity-every auto` picks the interval
+
+    def __init__(self, subject: Subject, config: CheckConfig) -> None:
+        self.subject = subject
+        self.config = config
+
+    @classmethod
+    def is_on(cls, config: CheckConfig) -> bool:
+        """Whether the options ask for this check."""
+        return True
+
+    def demands(self, step: int) -> bool:
+        """Whether this step must be checked, whatever the interval. Every rank must give the same answer."""
+        return False
+
+    def before_step(self, step: int) -> None:
+        """The weights are not updated yet. An engine has not run forward; someone else's loop has run backward."""
+
+    def on_gradients(self, step: int) -> None:
+        """The gradients are reduced and clipped. An engine on XLA has applied them already."""
+
+    def after_step(self, step: int) -> CheckOutcome:
+        """The weights are updated."""
+        raise NotImplementedError
+
+    def finding(
+        self, code: str, step: int, ranks: Sequence[int], tensors: Sequence[str], evidence: str, cause: str, advice: str
+    ) -> Finding:
+        """A finding of this check, with the ranks' hosts filled in."""
+        hosts = self.subject.job.topology.hosts_of(list(ranks))
+        return Finding(self.name, code, step, list(ranks), hosts, list(tensors), evidence, cause, advice)

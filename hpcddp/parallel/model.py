@@ -1,0 +1,78 @@
+"""One rank's part of a model. Each way of splitting is a function that changes it; `apply.py` has their order."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from hpcddp.compat import plain_name
+from hpcddp.config.settings import EngineConfig
+from hpcddp.mesh import Mesh
+from hpcddp.tensors.gradient_hooks import GradientHooks
+from hpcddp.tensors.index import ModelIndex
+from hpcddp.tensors.layout import Layout
+from hpcddp.tensors.nested import call
+from hpcddp.tensors.placement import LocalTensor, local_part
+from hpcddp.world import World
+
+
+class ParallelModel:
+    """The user's module, with what this rank holds of it and where that lies in the whole."""
+
+    def __init__(self, world: World, module: nn.Module, config: EngineConfig, mesh: Mesh) -> None:
+        self.job, self.backend, self.channel = world.job, world.backend, world.job.channel
+        self.module, self.config, self.mesh = module, config, mesh
+        self.everyone, self.alone = range(mesh.size), range(mesh.rank, mesh.rank + 1)
+        self.index = ModelIndex.of(module)
+        self.root = module  # what this rank runs: the module, or its stage of it
+        self.parameters: dict[str, Tensor] = {plain_name(name): value for name, value in module.named_parameters()}
+        self.layouts = dict.fromkeys(self.parameters, Layout(self.everyone))
+        self.holders: dict[str, Sequence[int]] = {}  # the ranks that have a tensor or a module, where not all do
+        self.local_buffers = set(self.index.statistics)  # those that follow each rank's own batches
+        self.buffer_shapes = {piece.name: piece.whole_shape for piece in self.buffers()}  # as the model was built
+        self._modules = {plain_name(f"{path}."): child for path, child in module.named_modules(remove_duplicate=False)}
+        self._modules["."] = self._modules.pop("", module)  # a compiled model's own tensors
+        self.sliced: set[str] = set()  # the parameters that tensor parallelism has cut
+        self.ignored: list[str] = []  # patterns of names that the user says rightly differ by rank
+
+    def weight(self, name: str) -> LocalTensor:
+        """This rank's part of a parameter. FSDP moves a shard now and then, so it is looked up each time."""
+        return LocalTensor("weights", name, local_part(self.parameters[name]), self.layouts[name])
+
+    def weights(self) -> list[LocalTensor]:
+        return [self.weight(name) for name in self.parameters]
+
+    def holders_of(self, name: str) -> Sequence[int]:
+        """The ranks that hold a buffer or a module's other state, which may have appeared since the split."""
+        while name and name not in self.holders:
+            name = name.rpartition(".")[0]
+        return self.holders.get(name, self.everyone)
+
+    def buffers(self) -> list[LocalTensor]:
+        found = []
+        for raw, buffer in self.module.named_buffers():
+            name = plain_name(raw)
+            holders = self.holders_of(name)
+            if self.mesh.rank in holders:
+                found.append(LocalTensor("buffers", name, buffer, Layout(holders), name in self.local_buffers))
+        return found
+
+    def hook_gradients(self, seen: Callable[[str, Tensor, Tensor], Any]) -> GradientHooks:
+        """Call `seen(name, parameter, gradient)` in backward, before the reduction over the data ranks."""
+        return GradientHooks(self.root, self.parameters.items(), seen)
+
+    def run_stage(self, root: Callable[..., Any], inputs: Any, received: Any) -> Any:
+        """Call the root, or a wrapper of it, on a batch's inputs or on what the stage before gave."""
+        return root(received) if self.mesh.index("stage") else call(root, inputs)
+
+    def owner_of(self, name: str) -> tuple[nn.Module, str]:
+        """The module that has the tensor of this plain name, and the attribute that it is."""
+        path, _, attribute = name.rpartition(".")
+        return self._modules[f"{path}."], attribute
+
+    def retie(self) -> None:
+        """Give each further name of a tied tensor whatever its first name now has."""
+        tensors = {piece.name: piece.tensor for piece in self.buffers()} | self.parameters
+        for name, aliases in self.index.aliases.items():
+            for alias in [name, *aliases] if name in tensors else ():
+                setattr(*self.owner_of(alias), tensors[name])

@@ -1,0 +1,145 @@
+"""Refusing a pipeline whose stages depend on each other by any other way than their outputs."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+
+from hpcddp.compat import plain_name
+from hpcddp.errors import HpcddpError, UsageError
+from hpcddp.parallel.model import ParallelModel
+from hpcddp.parallel.module_state import ModuleState, attributes
+
+_METADATA = {"shape", "dtype", "ndim", "layout", "size", "dim", "numel", "is_floating_point", "__len__", "__hash__"}
+_METADATA |= {"requires_grad", "requires_grad_", "is_meta", "is_leaf", "element_size"}
+Attribute = tuple[str, str]  # a module's path, and a name in it
+
+
+class RemoteParameter(nn.Parameter):
+    """Another stage's weight. It is on the meta device, where some kernels give uninitialised memory and no error."""
+
+    running_on: torch.device | None = None  # while a stage runs
+    hpcddp_name: str
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = function.__self__.__name__ if function.__name__ in ("__get__", "__set__") else function.__name__
+        if cls.running_on is not None and name == "device":
+            return cls.running_on
+        if cls.running_on is not None and name not in _METADATA:
+            operands = [*args, *(kwargs or {}).values()]
+            operands += [item for operand in operands if isinstance(operand, list | tuple) for item in operand]
+            weight = next(vars(operand)["hpcddp_name"] for operand in operands if isinstance(operand, cls))
+            raise UsageError(
+                f"a layer or the loss uses the weight {weight}, which another pipeline stage holds. Make it an "
+                "attribute of the layer that uses it too (self.weight = other.weight), or use --strategy zero1."
+            )
+        return nn.Parameter.__torch_function__(function, types, args, kwargs or {})
+
+
+class StageGuard:
+    """Other stages' weights are always guarded. The first step also shows what else passes between modules."""
+
+    def __init__(self, model: ParallelModel) -> None:
+        self._model = model
+        for raw, parameter in model.module.named_parameters():
+            if plain_name(raw) not in model.parameters:
+                parameter.__class__ = RemoteParameter
+                vars(parameter)["hpcddp_name"] = plain_name(raw)
+        self._paths = {module: plain_name(path) for path, module in model.module.named_modules()}
+        own_ranks, own = model.mesh.size // model.mesh.stage, set(model.root.modules())
+        self._own = [module for module in self._paths if module in own]
+        self._foreign = [
+            module
+            for module, path in self._paths.items()
+            if (module not in own or len(model.holders[path]) > own_ranks) and type(type(module)) is type
+        ]
+        self._reads: set[Attribute] = set()
+        self._before: ModuleState | None = None
+        self._watching = True
+
+    @contextmanager
+    def running(self, received: Sequence[Tensor]) -> Iterator[None]:
+        """The context of this stage's forward pass and loss."""
+        with ExitStack() as stack:
+            if self._watching:
+                self._before = self._before or ModuleState(self._paths)
+                stack.enter_context(self._noting_reads())
+            if sum(tensor.requires_grad for tensor in received) > 1:
+                stack.enter_context(patch("torch.autograd.grad", _within_stage(torch.autograd.grad, received)))
+            RemoteParameter.running_on = self._model.backend.device
+            try:
+                yield
+            finally:
+                RemoteParameter.running_on = None
+
+    @contextmanager
+    def _noting_reads(self) -> Iterator[None]:
+        missing: list[Attribute] = []
+
+        def read(module: nn.Module, name: str) -> Any:
+            if module in self._paths and not name.startswith("__"):
+                self._reads.add((self._paths[module], name))
+                state = object.__getattribute__(module, "__dict__")
+                if name in state and state[name] is None and name != "bias" and not name.startswith("_"):
+                    missing.append((self._paths[module], name))
+            return object.__getattribute__(module, name)
+
+        classes = {module: type(module) for module in self._foreign}
+        noting = {kind: type(kind.__name__, (kind,), {"__getattribute__": read}) for kind in set(classes.values())}
+        for module, kind in classes.items():
+            module.__class__ = noting[kind]
+        try:
+            yield
+        except (AttributeError, TypeError) as error:  # such as on a value that only its own stage ever sets
+            if isinstance(error, AttributeError) and isinstance(error.obj, nn.Module) and error.obj in classes:
+                missing.append((self._paths[error.obj], error.name or ""))
+            if missing:
+                raise _side_channel(missing[-1]) from error
+            raise
+        finally:
+            for module, kind in classes.items():
+                module.__class__ = kind
+
+    def check(self) -> None:
+        """Call on every rank before each update."""
+        if not self._watching:
+            return
+        self._watching, before, self._before = False, self._before, None
+        writes = {(self._paths[module], name) for module, name in before.changed()} if before else set()
+        # A list or another object that two layers share is known by its first holder's name.
+        first: dict[int, Attribute] = {}
+        for module, path in self._paths.items():
+            for name, value in attributes(module).items():
+                if isinstance(value, list | dict | set) or hasattr(value, "__dict__"):
+                    first.setdefault(id(value), (path, name))
+        held = {first[id(value)] for module in self._own for value in attributes(module).values() if id(value) in first}
+        everyone = self._model.channel.allgather((self._model.mesh.index("stage"), writes, self._reads | held))
+        for writer, written, _ in everyone:
+            for reader, _, read in everyone:
+                if reader != writer and (both := written & read):
+                    raise _side_channel(min(both)).on_every_rank()
+
+
+def _side_channel(attribute: Attribute) -> HpcddpError:
+    return UsageError(
+        f"one pipeline stage's forward() changes the attribute or buffer {'.'.join(attribute).lstrip('.')}, and "
+        "another stage's layers or the loss use it, so they would see a stale value. Pass it on in the layer's "
+        "output, or use --strategy ddp."
+    )
+
+
+def _within_stage(grad: Callable[..., Any], received: Sequence[Tensor]) -> Callable[..., Any]:
+    def checked(outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        wanted = [inputs] if isinstance(inputs, Tensor) else inputs
+        if any(tensor is other for tensor in wanted for other in received):
+            raise UsageError(
+                "a layer or the loss calls autograd.grad for a tensor from another pipeline stage, where the rest of "
+                "its graph is; use --strategy ddp."
+            )
+        return grad(outputs, inputs, *args, **kwargs)
+
+    return checked

@@ -1,0 +1,97 @@
+"""Giving each rank its part of the initial weights, on its device."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+from hpcddp.compat import attach_gradient_hooks, own_buffers, plain_name, swap_tensors
+from hpcddp.launch.channel import Channel
+from hpcddp.parallel.model import ParallelModel
+from hpcddp.tensors.host import as_array, to_host
+from hpcddp.tensors.placement import LocalTensor
+
+
+class WeightSource(Protocol):
+    """Where weights come from: rank 0's model, a checkpoint, or a model's files."""
+
+    def read_into(self, pieces: Sequence[LocalTensor]) -> None:
+        """Fill this rank's parts. Every rank must call it."""
+
+
+class FirstRankWeights:
+    """Rank 0's values, sent a tensor at a time. Making it moves the model's parameters to the meta device."""
+
+    def __init__(self, model: ParallelModel) -> None:
+        self._job = model.job
+        self._values = {name: to_meta(parameter) for name, parameter in model.parameters.items()}
+
+    def read_into(self, pieces: Sequence[LocalTensor]) -> None:
+        held = {piece.name: piece for piece in pieces}
+        for name in list(self._values):
+            self._job.progress.mark("sending each rank its weights")
+            values = from_first(self._job.channel, self._values.pop(name))
+            if name in held:
+                held[name].assign(held[name].cut(values))
+
+
+def to_meta(parameter: Tensor) -> Tensor:
+    """Move a parameter to the meta device, keeping its identity and so its ties. Returns the values that it had.
+
+    It becomes row-major, the only layout that FSDP shards.
+    """
+    return replace_values(parameter, torch.empty_like(parameter, device="meta", memory_format=torch.contiguous_format))
+
+
+def replace_values(parameter: Tensor, values: Tensor) -> Tensor:
+    """Give a parameter other values, of any shape and device, and return its old ones."""
+    other = nn.Parameter(values, parameter.requires_grad)
+    vars(other).update(vars(parameter))
+    swap_tensors(parameter, other)
+    attach_gradient_hooks(parameter, parameter)  # autograd's side of them left with the old values
+    return other.detach()
+
+
+def from_first(channel: Channel, tensor: Tensor) -> Tensor:
+    """Rank 0's values of a tensor, on the host. They go over the host channel, which keeps every bit."""
+    values = to_host(tensor) if channel.rank == 0 else torch.empty(tensor.shape, dtype=tensor.dtype)
+    channel.broadcast_array(as_array(values))
+    return values
+
+
+def copy_from_first(channel: Channel, pieces: Sequence[LocalTensor]) -> None:
+    """Give whole tensors rank 0's values, in place."""
+    for piece in pieces:
+        values = from_first(channel, piece.tensor)
+        if piece.tensor.is_meta:  # a buffer made from a weight on the meta device, such as a pruning mask
+            swap_tensors(piece.tensor, values)
+        elif channel.rank:
+            piece.assign(values)
+
+
+def place_replica(model: ParallelModel) -> None:
+    """Move a whole model to the device. On XLA that makes a new parameter for each name, without ties or hooks."""
+    copy_from_first(model.channel, model.weights())
+    place_buffers(model)
+    model.module.to(model.backend.device)
+    for raw, parameter in model.module.named_parameters():
+        name = plain_name(raw)
+        if name in model.parameters and model.parameters[name] is not parameter:
+            attach_gradient_hooks(model.parameters[name], parameter)
+            model.parameters[name] = parameter
+    model.retie()
+
+
+def place_buffers(model: ParallelModel) -> None:
+    """Move this rank's buffers to the device, keeping their ties."""
+    moved = {id(piece.tensor): piece.tensor.to(model.backend.device) for piece in model.buffers()}
+    for module in model.module.modules():
+        table = own_buffers(module)
+        table.update({name: moved[id(buffer)] for name, buffer in table.items() if id(buffer) in moved})
+
+
+def allocate_weights(model: ParallelModel) -> None:
+    """Give memory on the device to the parts that this rank holds, which are on the meta device until now."""
+    for parameter in model.parameters.values():
+        replace_values(parameter, torch.empty_like(parameter, device=model.backend.device))

@@ -1,0 +1,80 @@
+"""Watching each gradient as backward computes it, also under FSDP."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from hpcddp.compat import is_dtensor
+
+
+class InternalHook:
+    """Marks a hook on a parameter as hpcddp's. The engine runs all others on the reduced gradient."""
+
+    def __init__(self, function: Callable[..., Any], *leading: Any) -> None:
+        self._function, self._leading = function, leading
+
+    def __call__(self, value: Tensor | None) -> Any:
+        return None if value is None else self._function(*self._leading, value)
+
+
+class GradientHooks:
+    """Calls `seen(name, parameter, gradient)` before any reduction. A tensor that it returns replaces the gradient."""
+
+    def __init__(
+        self, model: nn.Module, parameters: Iterable[tuple[str, Tensor]], seen: Callable[[str, Tensor, Tensor], Any]
+    ) -> None:
+        self._seen = seen
+        self._handles: list[RemovableHandle] = []
+        self._hooked: dict[str, Tensor] = {}
+        self._frozen: dict[str, Tensor] = {}
+        sharded = {}
+        for name, parameter in parameters:
+            if is_dtensor(parameter):
+                sharded[id(parameter)] = name
+            else:
+                self._hook(name, parameter)
+        if sharded:
+            from torch.distributed.fsdp import FSDPModule
+
+            # FSDP computes with whole copies, which exist only once it has gathered them for a forward pass.
+            for unit in model.modules():
+                if isinstance(unit, FSDPModule):
+                    self._hook_when_gathered(unit, sharded)
+
+    def _hook_when_gathered(self, unit: nn.Module, sharded: dict[int, str]) -> None:
+        slots = [
+            (sharded[id(parameter)], owner, attribute)
+            for owner in unit.modules()
+            for attribute, parameter in owner.named_parameters(recurse=False)
+            if id(parameter) in sharded
+        ]
+
+        @torch.compiler.disable
+        def gathered(*_: object) -> None:
+            for name, owner, attribute in slots:
+                parameter = getattr(owner, attribute)
+                if self._hooked.get(name) is not parameter and not is_dtensor(parameter):
+                    self._hook(name, parameter)
+
+        self._handles.append(unit.register_forward_hook(gathered, prepend=True))  # before FSDP's own reshards
+
+    def _hook(self, name: str, parameter: Tensor) -> None:
+        if parameter.requires_grad:
+            self._hooked[name] = parameter
+            self._handles.append(parameter.register_hook(InternalHook(self._seen, name, parameter)))
+        else:
+            self._frozen[name] = parameter
+
+    def follow_unfrozen(self) -> None:
+        """Also watch the parameters that have been unfrozen since."""
+        for name in [name for name, parameter in self._frozen.items() if parameter.requires_grad]:
+            self._hook(name, self._frozen.pop(name))
+
+    def remove(self) -> None:
+        """Stop watching."""
+        self._frozen.clear()
+        for handle in self._handles:
+            handle.remove()
