@@ -5,7 +5,6 @@ import math
 import os
 import re
 import sys
-import warnings
 
 import pytest
 
@@ -95,21 +94,22 @@ def test_one_rank_of_a_node_compiles_and_all_hear_of_a_failure(two_ranks):
     assert output.count("heard: neuron_parallel_compile --command compile ended with status 70") == 2, output
 
 
+def devices(count):
+    """The environment for `tests.xla.devices`."""
+    return {
+        "CPU_NUM_DEVICES": count,
+        # A device that waits in a collective holds a thread, and the pools are sized by the number of cores.
+        "PJRT_NPROC": 4 * count,
+        "XLA_THREAD_POOL_SIZE": 4 * count,
+        # Otherwise a graph's inputs are freed while it runs, which blocks whichever thread gets there last until the
+        # collective is over. That thread may be the one that has yet to let another device start.
+        "PJRT_CPU_ASYNC_CLIENT": 0,
+    }
+
+
 @pytest.fixture(scope="module")
 def two_devices(tmp_path_factory):
-    # A device that waits in a collective holds a thread, and the pools are sized by the number of cores.
-    variables = {"CPU_NUM_DEVICES": 2, "PJRT_NPROC": 8, "XLA_THREAD_POOL_SIZE": 8}
-    folder = tmp_path_factory.mktemp("two_devices")
-    # XLA aborts when its devices miss each other by a fixed 15 s, which happens now and then on a busy machine.
-    # Ranks that traced different graphs would miss each other every time, and a wrong answer is never tried again.
-    for _ in range(2):
-        try:
-            return seen(launch("two_devices", cwd=folder, **variables))
-        except AssertionError as error:
-            if "Termination timeout" not in str(error):
-                raise
-            warnings.warn("XLA's two devices missed each other; launching again", stacklevel=1)
-    return seen(launch("two_devices", cwd=folder, **variables))
+    return seen(launch("two_devices", cwd=tmp_path_factory.mktemp("two_devices"), **devices(2)))
 
 
 @pytest.mark.parametrize("workload", ["Odd", "Masked"])
@@ -126,4 +126,13 @@ def test_two_devices_reduce_each_gradient_once_and_match_the_oracle(two_devices,
     whole = sum(map(math.prod, found["shapes"]))
     shards = sum(-(-rows // 2) * math.prod(rest) for rows, *rest in found["shapes"])
     expected = {"ddp": (whole + 2, 0), "zero1": (3, shards), "fsdp": (3, 2 * shards)}[strategy]
-    assert (found["collectives"]["all-reduce"], found["collectives"]["reduce-scatter"]) == expected
+    sizes = {"all-reduce": 0, "reduce-scatter": 0, "all-gather": 0}
+    for kind, elements in found["collectives"]:
+        sizes[kind] += elements
+    assert (sizes["all-reduce"], sizes["reduce-scatter"]) == expected
+
+
+@pytest.mark.parametrize("workload", ["Odd", "Masked"])
+def test_zero1_sends_all_of_a_small_model_in_one_bucket(two_devices, workload):
+    kinds = [kind for kind, _ in two_devices[f"zero1 {workload}"]["collectives"]]
+    assert (kinds.count("reduce-scatter"), kinds.count("all-gather")) == (1, 1)

@@ -176,6 +176,19 @@ def test_a_step_is_one_execution_of_a_graph_that_is_already_compiled(train, monk
     assert set(metrics.executed_fallback_ops()) <= {"aten::_local_scalar_dense"}
 
 
+@every_strategy
+def test_more_microbatches_make_no_larger_graph_and_no_new_one(train, strategy):
+    def largest_graph(microbatches):
+        xm.wait_device_ops()
+        metrics.clear_all()
+        words = f"--batch-size {2 * microbatches} --microbatches {microbatches} --steps 3 --eval-every 0"
+        train(f"--workload tests.workloads:Odd --strategy {strategy} {words}", out=f"run{microbatches}")
+        return max(size for _, size in metrics.metric_data("TensorsGraphSize")[2])
+
+    assert largest_graph(3) >= largest_graph(12)
+    assert count("CompileTime") == 0
+
+
 def test_split_by_sizes_is_right_or_the_run_warns(train):
     """`make test-xla` runs this with XLA_DISABLE_FUNCTIONALIZATION at 0 and at 1."""
     train(f"--workload tests.xla.models:Fused --steps 3 {SGD} --eval-every 0")
