@@ -1,11 +1,12 @@
 """Finding a checkpoint that verifies, and the library's `save_checkpoint` and `resume`."""
 
-import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from hpcddp.checkpointing.extra import gather_extra, own_extra
+from hpcddp.checkpointing.series import adopt_series, checkpoints_folder, series_to_save
 from hpcddp.errors import UsageError, name_some
 from hpcddp.launch.job import Job
 from hpcddp.launch.logs import log
@@ -67,21 +68,14 @@ def _job_of(engine: object) -> Job:
     return engine.parallel.job
 
 
-def _refuse_other_keys(value: object) -> None:
-    """JSON would hand them back as strings, and a scheduler would silently miss its milestones."""
-    if isinstance(value, dict) and (odd := [key for key in value if not isinstance(key, str)]):
-        raise TypeError(f"the key {odd[0]!r} is no string")
-    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ():
-        _refuse_other_keys(item)
-
-
 def save_checkpoint(
     engine: "Engine", folder: str | os.PathLike[str], *, extra: dict[str, Any] | None = None, keep: int = 2
 ) -> Path:
     """Check parity, and then save the engine's state as `folder/step-N`. Every rank must call it.
 
-    `extra` is JSON of your own, such as a position in the data; rank 0's is kept. All but the newest `keep`
-    checkpoints in the folder are removed. Raises `ParityError`, and saves nothing, if a check fails.
+    `extra` is JSON of your own, such as a position in the data. All but the newest `keep` of the checkpoints that
+    this engine saved or resumed from in the folder are removed. Raises `ParityError`, and saves nothing, if a check
+    fails.
     """
     from hpcddp.checkpointing.saving import Saver, unshared_hosts
     from hpcddp.checks.engine_subject import EngineSubject
@@ -91,21 +85,18 @@ def save_checkpoint(
 
     job = _job_of(engine)
 
-    def prepare() -> Path:
+    def prepare() -> tuple[Path, str | None]:
         if keep < 1:
             raise UsageError(f"keep={keep} would remove the checkpoint just saved; give 1 or more.")
         if engine.mid_step:
             raise UsageError("a checkpoint holds no gradients, and these would be lost; call step() first.")
-        try:
-            _refuse_other_keys(extra)
-            json.dumps(extra)
-        except TypeError as error:
-            raise UsageError(f"`extra` must be JSON ({error}); turn tensors and such dicts into lists.") from None
+        series = series_to_save(engine, Path(folder), engine.steps)
         with writing(Path(folder)):
             Path(folder).mkdir(parents=True, exist_ok=True)
-        return Path(folder).absolute()
+        return Path(folder).absolute(), series
 
-    path = job.channel.on_root(prepare)
+    entries = gather_extra(job.channel, extra, engine.data_rank)
+    path, series = job.channel.on_root(prepare)
     if hosts := unshared_hosts(job, path):
         raise UsageError(
             f"{name_some(hosts)} cannot see {path}; checkpoints need a folder that all nodes share."
@@ -117,26 +108,27 @@ def save_checkpoint(
     monitor.check_now()
     monitor.check_devices()
     saver = Saver(engine, path, keep)
-    saver.begin(extra or {})
+    saver.begin(extra or {}, entries={**entries, "series": series})
     saved = saver.publish()
     job.channel.together(saver.settle)
     return saved
 
 
 def resume(engine: "Engine", path: str | os.PathLike[str]) -> dict[str, Any] | None:
-    """Load a checkpoint, or the newest one in a folder that verifies. Every rank must call it.
+    """Load a checkpoint, or the newest that verifies in a folder or a run. Every rank must call it.
 
-    Returns its `extra`, or None where there is no checkpoint. `engine.steps` is then the step that was saved.
+    Returns this rank's `extra`, or None where there is no checkpoint. `engine.steps` is then the step that was saved.
     """
     job = _job_of(engine)
     where = job.channel.broadcast(Path(path).absolute())
     one = job.channel.on_root(lambda: (where / NAME).exists() or where.name.startswith("step-"))
-    found = named(job, where) if one else newest_good(job, where)
+    found = named(job, where) if one else newest_good(job, job.channel.on_root(lambda: checkpoints_folder(where)))
     if found is None:
         return None
     found.load(engine, keep_lr=False)
     log.info(f"resumed from {found.path}, with its optimizer settings")
-    return dict(found.manifest["extra"])
+    adopt_series(engine, found.path, found.manifest)
+    return own_extra(job.channel, found.manifest, engine.data_rank)
 
 
 def named(job: Job, path: Path) -> Checkpoint:

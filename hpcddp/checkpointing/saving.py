@@ -56,11 +56,17 @@ class Saver:
     def busy(self) -> bool:
         return self._written is not None and not self._written.done()
 
-    def begin(self, extra: dict[str, Any], eval_loss: float | None = None, overlap: bool = False) -> None:
+    def begin(
+        self,
+        extra: dict[str, Any],
+        eval_loss: float | None = None,
+        overlap: bool = False,
+        entries: dict[str, Any] | None = None,
+    ) -> None:
         """With `overlap`, the state is copied first, so that training may go on until `publish`."""
         self._job.progress.mark("saving a checkpoint")
         pieces, self._manifest = state.capture(self._engine, split=overlap)
-        self._manifest |= {"eval_loss": eval_loss, "extra": extra}
+        self._manifest |= {"eval_loss": eval_loss, "extra": extra, **(entries or {})}
         self._partial = self._folder / f"{step_name(self._engine.steps)}.partial"
         self._job.channel.on_root(self._clear)
         if overlap or not self._engine.parallel.backend.on_host:  # devices are read from the main thread only
