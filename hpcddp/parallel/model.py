@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from hpcddp.compat import plain_name
 from hpcddp.config.settings import EngineConfig
 from hpcddp.mesh import Mesh
+from hpcddp.storage.safetensors import StoredWeight
 from hpcddp.tensors.gradient_hooks import GradientHooks
 from hpcddp.tensors.index import ModelIndex
 from hpcddp.tensors.layout import Layout
@@ -33,6 +34,7 @@ class ParallelModel:
         self._modules = {plain_name(f"{path}."): child for path, child in module.named_modules(remove_duplicate=False)}
         self._modules["."] = self._modules.pop("", module)  # a compiled model's own tensors
         self.sliced: set[str] = set()  # the parameters that tensor parallelism has cut
+        self.sources: dict[str, StoredWeight] = {}  # of the whole model's parameters that began as a file has them
         self.ignored: list[str] = []  # patterns of names that the user says rightly differ by rank
 
     def weight(self, name: str) -> LocalTensor:
