@@ -194,7 +194,7 @@ def test_a_full_disk_leaves_earlier_checkpoints_whole(command, job, monkeypatch)
         return write(folder, rank, pieces)
 
     with monkeypatch.context() as patch:
-        patch.setattr(storage, "write_pieces", filling)
+        patch.setattr(storage, "write_tensors", filling)
         result = command(f"{ODD} --steps 8 --checkpoint-every 2", status=2)
     assert command.output.count(os.strerror(errno.ENOSPC)) == 1 and "rank 2" in result["error"]["message"]
     assert [path.name for path in (command.out / "checkpoints").iterdir()] == ["step-00000002"]

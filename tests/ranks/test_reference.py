@@ -61,10 +61,24 @@ class Writes:
         return optimizer
 
 
+class Fading(nn.Linear):
+    gain = 1.0
+
+    def forward(self, x):
+        self.gain *= 0.9
+        return self.gain * super().forward(x)
+
+    def get_extra_state(self):
+        return self.gain
+
+    def set_extra_state(self, state):
+        self.gain = state
+
+
 @dataclass
 class Annealed(Writes):
     def model(self):
-        return nn.Linear(4, 2)
+        return Fading(4, 2)
 
 
 @dataclass
@@ -169,7 +183,7 @@ def test_a_fault_that_all_ranks_share_fails(command, monkeypatch, workload, hook
     assert (found["check"], found["code"], found["tensors"][0]) == ("reference", code, tensor)
 
 
-def test_after_a_resume_its_scheduler_goes_on_from_the_runs(command):
+def test_after_a_resume_its_scheduler_and_extra_state_go_on_from_the_runs(command):
     flags = f"--workload {__name__}:Annealed --global-batch-size 12"
     command(f"{flags} --steps 2")
     reference = command(f"{flags} --steps 5 --resume --reference 3")["checks"]["reference"]

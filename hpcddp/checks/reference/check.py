@@ -125,10 +125,14 @@ class ReferenceCheck(Check):
         self._observed = observed
 
     def _catch_up(self) -> None:
-        """After a resume, skipped steps or a rollback, the reference's own optimizer and scheduler are out of step."""
+        """After a resume, skipped steps or a rollback, the reference's own model and optimizer are out of step."""
         engine, self._own_history = self._engine, False
         tensors, scalars = self._gather("optimizer"), engine.update.optimizer.gather_scalars()
+        extra_state = self._gather("extra_state")
+        frozen_here = [name for name, parameter in self._parallel.parameters.items() if not parameter.requires_grad]
+        frozen = {name for theirs in self._job.channel.gather(frozen_here) for name in theirs}
         if self._job.rank == 0:
+            self._judge.adopt_model_state(extra_state, frozen)
             self._judge.adopt_state(tensors, scalars)
             self._judge.adopt_settings(group_settings(engine.optimizer), engine.update.rates.schedulers)
 

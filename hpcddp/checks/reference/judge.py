@@ -12,10 +12,12 @@ from torch.optim import Optimizer
 from hpcddp.checks.reference import diagnosis
 from hpcddp.checks.reference.comparison import Comparison, Mismatch
 from hpcddp.checks.reference.plain import Attributes, Microbatch, PlainModel, StepResult, Traits
+from hpcddp.compat import plain_name
 from hpcddp.config.options import Options
 from hpcddp.data.batches import Batch, IndexedDataset, StepLoader
 from hpcddp.engine.learning_rates import find_schedulers
 from hpcddp.tensors.host import to_host
+from hpcddp.tensors.objects import from_bytes
 
 _SPLIT_SAMPLES = 8
 
@@ -86,6 +88,19 @@ class Judge:
         """Try the model on two samples."""
         size = min(2, self._spec.global_batch_size)
         return self.plain.traits(self._spec.load_as_one(1, size)[0], size)
+
+    def adopt_model_state(self, extra_state: dict[str, Tensor], frozen: set[str]) -> None:
+        """Take over what the run's state_dict() holds beside tensors, and which of its parameters are frozen."""
+        model = self.plain.model
+        if extra_state:
+            state = model.state_dict()
+            keys = {plain_name(key): key for key in state}
+            for stored_key, stored in extra_state.items():
+                name = stored_key.removeprefix("extra_state/")
+                state[keys.get(plain_name(name), name)] = from_bytes(stored, f"the model's state {name}")
+            model.load_state_dict(state, strict=False)
+        for name, parameter in self.plain.parameters.items():
+            parameter.requires_grad_(name not in frozen)
 
     def adopt_state(self, tensors: dict[str, Tensor], scalars: dict[str, dict[str, Any]]) -> None:
         """Take over the run's optimizer state, where the run has not come straight from the last compared step."""

@@ -35,13 +35,9 @@ class OneProcess:
         with ExitStack() as stack:
             # Code may hold the real group: torch.distributed.nn does, in its default arguments.
             for module in filter(None, (dist, functional_collectives())):
-                takers = {name: value for name, value in vars(module).items() if _takes_group(value)}
-                redirected = {name: self._redirected(function) for name, function in takers.items()}
-                stack.enter_context(
-                    patch.multiple(  # type: ignore[call-overload]
-                        module, **redirected
-                    )
-                )
+                for name, value in list(vars(module).items()):
+                    if _takes_group(value):
+                        stack.enter_context(patch.object(module, name, self._redirected(value)))
             stack.enter_context(patch.object(dist, "new_group", lambda *args, **kwargs: self._group))
             stack.callback(setattr, dist.GroupMember, "WORLD", dist.group.WORLD)
             dist.GroupMember.WORLD = self._group

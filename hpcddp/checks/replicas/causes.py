@@ -265,11 +265,8 @@ def _explain(
     elif len(first.sizes) == len(ranks) > 2:
         who = "between every two ranks"
     else:
-        who = (
-            f"between {' and '.join(name_ranks(group.tolist()) for group in first.groups[:3])}, with no majority "
-            "to say "
-            "which is right"
-        )
+        sides = " and ".join(name_ranks(group.tolist()) for group in first.groups[:3])
+        who = f"between {sides}, with no majority to say which is right"
     evidence = f"Differing {who}, {_when(moment)}: {', '.join(what)}. "
     evidence += next(text for key, (_, text) in measured.items() if key.startswith(kind + "/"))
     guilty = sorted(set(wrong) & set(ranks))
