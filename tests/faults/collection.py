@@ -264,8 +264,8 @@ WORKLOADS = [
     ),
     Fault("local_norm", "Engine clips by the local norm", "reference", "wrong_clipping", 1, ALL, None, MISSED),
     Fault(
-        "clipping_in_the_optimizer",
-        "Optimizer clips inside `step()` under `zero1`",
+        "wrong_rate",
+        "Engine steps with another learning rate",
         "reference",
         "wrong_update",
         1,

@@ -96,18 +96,8 @@ def test_healthy_script(command, name):
         assert result["checks"][check]["steps"] >= 200 and result["checks"][check]["status"] == "passed"
 
 
-class ClippingSgd(torch.optim.SGD):
-    def step(self, closure=None):
-        (group,) = self.param_groups
-        factor = min(1, 0.1 / torch.nn.utils.get_total_norm([each.grad for each in group["params"]]))
-        for each in group["params"]:
-            each.data -= group["lr"] * factor * each.grad
-
-
-@dataclass
-class ClipsInStep(workloads.Odd):
-    def optimizer(self, model, lr):
-        return ClippingSgd(model.parameters(), lr=0.1)
+def double_rate(engine):
+    engine.optimizer.param_groups[0]["lr"] *= 2
 
 
 def one_percent(engine):
@@ -130,13 +120,17 @@ def clip_by_local_norm(engine):
 def plant(name, monkeypatch):
     """The options of a run with this fault. Faults of a device or an engine go where the reference cannot see them."""
     odd = "--workload tests.workloads:Odd"
-    faults = {"one_percent": one_percent, "loss_times_ranks": times_ranks, "local_norm": clip_by_local_norm}
+    faults = {
+        "one_percent": one_percent,
+        "loss_times_ranks": times_ranks,
+        "local_norm": clip_by_local_norm,
+        "wrong_rate": double_rate,
+    }
     if name in faults:
         hook_engines(monkeypatch, on_gradients=faults[name])
     return {
         "mean_of_means": "--workload tests.workloads:Padded --mean",
         "local_norm": f"{odd} --strategy fsdp --clip-norm 0.05",
-        "clipping_in_the_optimizer": "--workload tests.ranks.test_faults:ClipsInStep --strategy zero1",
     }.get(name, odd)
 
 

@@ -20,6 +20,7 @@ from hpcddp.mesh import as_peers
 from hpcddp.parallel.stages import even_balance
 from hpcddp.tensors.digests import fingerprint
 from hpcddp.tensors.index import ModelIndex
+from hpcddp.tensors.layout import Layout
 from hpcddp.tensors.placement import LocalTensor
 
 quick = settings(max_examples=40, derandomize=True, deadline=None, database=None)
@@ -96,9 +97,11 @@ def test_shards_checksums_add_up(cut):
 def test_the_summed_message_is_zero_only_when_all_peers_agree(wrong):
     def message(rank):
         shard = LocalTensor(
-            "weights", "w", torch.tensor([rank % 2 + (rank in wrong) / 2]), as_peers(range(rank % 2, 6, 2))
+            "weights", "w", torch.tensor([rank % 2 + (rank in wrong) / 2]), Layout(as_peers(range(rank % 2, 6, 2)))
         )
-        return LocalDigests(rank, [shard, LocalTensor("buffers", "b", torch.ones(1), range(6))], set()).message([])
+        return LocalDigests(rank, [shard, LocalTensor("buffers", "b", torch.ones(1), Layout(range(6)))], set()).message(
+            []
+        )
 
     agree = all(len({rank in wrong for rank in range(first, 6, 2)}) == 1 for first in (0, 1))
     assert Summary.of(sum(map(message, range(6)))).agree is agree
@@ -121,8 +124,8 @@ def test_peers_that_take_turns_leave_no_value_unscanned(layout, ranks, data):
     tensors = [torch.ones(size).to(dtype) for size, dtype in layout]
 
     def summary():
-        pieces = [LocalTensor("weights", str(index), each, range(ranks)) for index, each in enumerate(tensors)]
-        pieces.append(LocalTensor("buffers", "empty", torch.ones(0), range(ranks)))
+        pieces = [LocalTensor("weights", str(index), each, Layout(range(ranks))) for index, each in enumerate(tensors)]
+        pieces.append(LocalTensor("buffers", "empty", torch.ones(0), Layout(range(ranks))))
         return Summary.of(sum(LocalDigests(rank, pieces, set()).message([]) for rank in range(ranks)))
 
     assert summary().finite
