@@ -11,6 +11,7 @@ from hpcddp.errors import UsageError, name_some
 from hpcddp.launch.logs import log
 from hpcddp.parallel.optimizer import is_plain, is_torch_class
 from hpcddp.storage.manifest import Manifest
+from hpcddp.tensors.nested import tensors_in
 from hpcddp.tensors.objects import to_bytes
 
 State = dict[str, Any]
@@ -23,6 +24,14 @@ def _group_members(engine: Engine) -> list[list[str]]:
     own = engine.update.optimizer.group_members()
     everyone = model.channel.allgather(own) if model.mesh.stage > 1 else [own]
     return [sorted(set().union(*members)) for members in zip(*everyone)]
+
+
+def _steps_everything(engine: Engine) -> bool:
+    """Whether this rank's optimizer has the whole of every parameter."""
+    model = engine.parallel
+    return model.config.strategy != "fsdp" and (
+        model.mesh.size == 1 or (model.config.strategy == "ddp" and model.mesh.tensor == 1)
+    )
 
 
 def _settings(group: dict[str, Any]) -> dict[str, Any]:
@@ -52,6 +61,7 @@ def capture_optimizer(engine: Engine) -> Tensor | None:
             "peak_rates": rates.peaks(),
             "shared": {key: value for key, value in local.state.items() if not isinstance(key, Tensor)},
             "further": {key: value for key, value in further.items() if key not in ("state", "param_groups")},
+            "further_is_whole": _steps_everything(engine),
             "schedulers": [scheduler.state_dict() for scheduler in rates.schedulers],
         }
         return to_bytes(state, "the state of the optimizer or its scheduler")
@@ -93,6 +103,12 @@ def restore_optimizer(engine: Engine, saved: State, matches: list[int], keep_lr:
     """Replace all state by the saved Python values. With `keep_lr`, a changed --lr scales the saved rates."""
     optimizer, rates = engine.update.optimizer, engine.update.rates
     local, state = optimizer.local, optimizer.local.state
+    has_tensors = any(tensor.dim() for tensor in tensors_in(saved.get("further", {})))
+    if has_tensors and not (saved["further_is_whole"] and _steps_everything(engine)):
+        raise UsageError(
+            f"{type(local).__name__} keeps tensors in a state_dict() of its own form, which cannot be shared out among "
+            "ranks or pieced together. Keep them in its `state`, by parameter, or train and resume with --strategy ddp."
+        ).on_every_rank()
     state.clear()
     if saved.get("further"):
         groups = local.param_groups

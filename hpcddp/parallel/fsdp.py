@@ -1,5 +1,6 @@
 """Weights, gradients and optimizer state sharded by rows, with FSDP2."""
 
+import traceback
 from collections import Counter, defaultdict
 from contextlib import nullcontext
 from functools import cached_property, partial
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor
+from torch.overrides import TorchFunctionMode
 
 from hpcddp import compat
 from hpcddp.errors import UsageError
@@ -18,16 +20,19 @@ from hpcddp.parallel.blocks import sharding_units
 from hpcddp.parallel.buckets import make_buckets
 from hpcddp.parallel.gradient_sync import GradientSync
 from hpcddp.parallel.model import ParallelModel
-from hpcddp.parallel.optimizer import RankOptimizer
+from hpcddp.parallel.module_state import copy_constants_from_first
+from hpcddp.parallel.optimizer import RankOptimizer, is_torch_class
 from hpcddp.parallel.sparse import sparse_weights
 from hpcddp.tensors.nested import map_leaves, tensors_in
 
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_TO_PYTHON = ("item", "__float__", "__int__", "__bool__")
 
 
 def shard(model: ParallelModel) -> None:
     """Shard each unit of a model that is on the meta device. Every rank must call it."""
     mesh, root = model.mesh, model.root
+    copy_constants_from_first(model.channel, model.module)
     units = sharding_units(root)
     sharded = _shardable(model, units)
     slots = [
@@ -46,7 +51,9 @@ def shard(model: ParallelModel) -> None:
         unit.register_forward_pre_hook(_keep_missing_gradients, with_kwargs=True)
         fully_shard(unit, mesh=device_mesh, ignored_params=ignored)
     for name, owner, attribute in slots:
-        model.parameters[name] = getattr(owner, attribute)
+        whole, model.parameters[name] = model.parameters[name], getattr(owner, attribute)
+        for key, value in vars(whole).items():  # optimizer() may read marks such as `weight.no_decay`
+            vars(model.parameters[name]).setdefault(key, value)
     for name in sharded.values():
         layout, own = model.layouts[name], mesh.index("shard")
         peers = as_peers(rank for rank in layout.peers if mesh.at(rank).index("shard") == own)
@@ -103,6 +110,8 @@ def _copy_returned_weights(module: nn.Module, inputs: Any, output: Any) -> Any:
 @torch.compiler.disable
 def _keep_missing_gradients(module: nn.Module, args: Any, kwargs: Any) -> None:
     for tensor in tensors_in((args, kwargs)):
+        if tensor.layout != torch.strided and tensor.requires_grad:
+            _refuse(f"{type(module).__name__} takes a sparse tensor that needs a gradient, which torch cannot give it")
         compat.keep_missing_gradients(tensor)
 
 
@@ -227,7 +236,7 @@ class Fsdp(GradientSync):
         self._units[0].reshard()  # the root stays gathered for a backward pass that is not coming
 
     def explain(self, error: RuntimeError) -> None:
-        if compat.raised_by_dtensor(error):
+        if compat.raised_by_dtensor(error) or _failed_on_a_shard(error):
             raise UsageError(
                 "the model or its loss uses a block's weight outside that block's forward(), where fsdp holds only a "
                 "shard of it. Make it an attribute of the module that uses it too (self.weight = block.weight), or "
@@ -235,12 +244,33 @@ class Fsdp(GradientSync):
             ) from error
 
 
+def _failed_on_a_shard(error: RuntimeError) -> bool:
+    """Whether the innermost Python frame had a DTensor in hand. torch may refuse one without a frame of its own."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    values = list(frame.f_locals.values())
+    values += [list(value.parameters(recurse=False)) for value in values if isinstance(value, nn.Module)]
+    return any(map(compat.is_dtensor, tensors_in(values)))
+
+
+class _WholeNumbers(TorchFunctionMode):
+    """A sum or norm over a DTensor is at first only this rank's share, and that is what `item()` would give."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(function, "__name__", "") in _TO_PYTHON and compat.is_dtensor(args[0]):
+            args = (args[0].full_tensor(), *args[1:])
+        return function(*args, **(kwargs or {}))
+
+
 class FsdpOptimizer(RankOptimizer):
     """The user's optimizer on DTensors, and on any weights that stay whole."""
 
     def step(self) -> None:
+        own_code = not is_torch_class(self.built) or any(compat.step_hooks(self.built))
         try:
-            with compat.implicit_replication() if self._mixed else nullcontext():
+            with (
+                compat.implicit_replication() if self._mixed else nullcontext(),
+                _WholeNumbers() if own_code else nullcontext(),
+            ):
                 self.optimizer.step()
         except (RuntimeError, AssertionError) as error:
             if not compat.raised_by_dtensor(error):

@@ -40,23 +40,38 @@ class _Origin(NamedTuple):
 class _Dependencies:
     def __init__(self, parameters: Mapping[str, Tensor], optimizer: Optimizer) -> None:
         self._parameters = parameters
-        self._origins: WeakKeyDictionary[Any, _Origin] = WeakKeyDictionary()
+        # By storage, and by where each part of it starts: gradients share the storage of their bucket.
+        self._origins: WeakKeyDictionary[Any, dict[int, _Origin]] = WeakKeyDictionary()
         self.numbers: list[frozenset[str]] = []  # the sources of each value that has become a Python number
         for name, parameter in parameters.items():
             state = [value for value in tensors_in(optimizer.state.get(parameter, {})) if value.dim()]
             for tensor in tensors_in([parameter, parameter.grad, state]):
-                self._note(tensor, _Origin(frozenset([name])))
+                if tensor.layout == torch.strided and not tensor.is_meta and tensor.numel():
+                    parts, start = self._parts(tensor)
+                    parts[start] = _Origin(frozenset([name]))
+
+    def _parts(self, tensor: Tensor) -> tuple[dict[int, _Origin], int]:
+        """The known parts of a tensor's storage, and the byte at which the tensor starts."""
+        local = compat.shard_of(tensor)
+        return self._origins.setdefault(local.untyped_storage(), {}), int(local.storage_offset()) * local.itemsize
+
+    def _part(self, tensor: Tensor) -> tuple[dict[int, _Origin], int]:
+        """The same, with the start of the part that the tensor lies in."""
+        parts, start = self._parts(tensor)
+        return parts, start if start in parts else max((known for known in parts if known < start), default=0)
 
     def origin(self, tensor: Tensor) -> _Origin:
         if tensor.is_meta:
             return _Origin(frozenset([_REMOTE]), frozenset([_REMOTE]))
-        if tensor.layout != torch.strided:
+        if tensor.layout != torch.strided or not tensor.numel():
             return _Origin()
-        return self._origins.get(compat.shard_of(tensor).untyped_storage(), _Origin())
+        parts, start = self._part(tensor)
+        return parts.get(start, _Origin())
 
     def _note(self, tensor: Tensor, origin: _Origin) -> None:
-        if tensor.layout == torch.strided and not tensor.is_meta:
-            self._origins[compat.shard_of(tensor).untyped_storage()] = origin
+        if tensor.layout == torch.strided and not tensor.is_meta and tensor.numel():
+            parts, start = self._part(tensor)
+            parts[start] = origin
 
     def run(self, operator: Any, args: Any, kwargs: Any) -> Any:
         output = operator(*args, **kwargs)

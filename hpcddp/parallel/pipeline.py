@@ -7,10 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hpcddp import compat
 from hpcddp.errors import HpcddpError
+from hpcddp.launch.logs import log
 from hpcddp.parallel.model import ParallelModel
+from hpcddp.parallel.module_state import copy_constants_from_first
 from hpcddp.parallel.stage_guard import StageGuard
 from hpcddp.parallel.stage_link import Message, StageLink
+from hpcddp.tensors.digests import digests_of
 
 Forward = Callable[[int, Any], Any]  # from a microbatch's number and the last stage's output to this one's
 _NOTHING = Message(b"", [])
@@ -26,6 +30,9 @@ class Pipeline:
         group = model.backend.group(model.mesh, "stage")
         group.all_reduce([torch.zeros(1, device=model.backend.device)])  # NCCL connects a group on its first collective
         self._link = StageLink(model, group)
+        self._model, self._group = model, group
+        self._overlaps: bool | None = None  # whether several microbatches may be under way; the first call shows
+        copy_constants_from_first(model.channel, model.module)
         self.guard = StageGuard(model)
         self._error: HpcddpError | None = None
 
@@ -34,8 +41,54 @@ class Pipeline:
     ) -> None:
         """Forward and backward over microbatches. The last stage's `forward` gives the loss, for `backward`.
 
-        Sends block, so neighbours keep one order: an activation goes forward before a gradient comes back.
+        A forward pass that writes to a weight would spoil what an earlier microbatch has saved for its backward
+        pass. So microbatches go one at a time, unless the first call has shown that no stage does that.
         """
+        before = self._fingerprints() if self._overlaps is None else None
+        if self._overlaps:
+            self._overlapped(numbers, forward, backward, after_first)
+        else:
+            self._one_at_a_time(numbers, forward, backward, after_first)
+        self._raise()
+        if before is not None:
+            self._choose_overlap([name for name, now in self._fingerprints().items() if before.get(name, now) != now])
+
+    def _fingerprints(self) -> dict[tuple[str, int], tuple[bytes, int]]:
+        """Of this stage's weights and floating-point buffers. BatchNorm's statistics play no part in backward."""
+        model = self._model
+        buffers = {piece.name: piece.tensor for piece in model.buffers() if piece.name not in model.index.statistics}
+        tensors = {
+            (name, id(tensor)): compat.shard_of(tensor)
+            for name, tensor in (model.parameters | buffers).items()
+            if (tensor.is_floating_point() or tensor.is_complex()) and tensor.layout == torch.strided
+        }
+        versions = map(compat.version_of, tensors.values())
+        return dict(zip(tensors, zip(digests_of(list(tensors.values())), versions)))
+
+    def _choose_overlap(self, written: list[tuple[str, int]]) -> None:
+        writers = torch.tensor([float(bool(written))], device=self._model.backend.device)
+        self._group.all_reduce([writers])
+        self._overlaps = not writers.item()
+        if not self._overlaps:
+            log.warning(
+                f"forward() writes to {written[0][0] if written else 'a weight or buffer of a later stage'}, so the "
+                "pipeline runs one microbatch at a time, and its stages wait for each other."
+            )
+
+    def _one_at_a_time(
+        self, numbers: range, forward: Forward, backward: Callable[[Tensor], None], after_first: Callable[[], None]
+    ) -> None:
+        for position, number in enumerate(numbers):
+            taken = self._receive(self.stage - 1)
+            output = self._forward(forward, number, taken)
+            if position == 0:
+                after_first()
+            self._send(self._backward(backward, taken, output), self.stage - 1)
+
+    def _overlapped(
+        self, numbers: range, forward: Forward, backward: Callable[[Tensor], None], after_first: Callable[[], None]
+    ) -> None:
+        """Sends block, so neighbours keep one order: an activation goes forward before a gradient comes back."""
         ahead = self._stages - 1 - self.stage if self._one_for_one else len(numbers)
         waiting: deque[tuple[Message, Any]] = deque()
         taken = self._receive(self.stage - 1)
@@ -50,7 +103,6 @@ class Pipeline:
                 self._send(gradients, self.stage - 1)
         while waiting:
             self._send(self._backward(backward, *waiting.popleft()), self.stage - 1)
-        self._raise()
 
     def predict(self, forward: Forward) -> Any:
         """One forward pass. It gives the output on the last stage, and None on the others."""

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from hpcddp.compat import gradient_hooks, refreshed_attributes
 from hpcddp.errors import UsageError
+from hpcddp.parallel.module_state import attributes
 
 
 def check_shardable(model: nn.Module) -> None:
@@ -43,8 +44,32 @@ def check_shared_memory(model: nn.Module) -> None:
             )
 
 
+def _check_views(model: nn.Module) -> None:
+    """A buffer or attribute such as `weight.detach()` follows the weight only while that stays where it is."""
+    weights = {_storage(parameter): name for name, parameter in model.named_parameters() if _storage(parameter)}
+    for path, module in model.named_modules():
+        for name, value in attributes(module).items():
+            is_view = isinstance(value, Tensor) and not value.requires_grad and not isinstance(value, nn.Parameter)
+            if not is_view or name in refreshed_attributes(module) or _storage(value) not in weights:
+                continue
+            for weight, parameter in model.named_parameters():  # weights from one file may share its storage
+                if _storage(parameter) and 0 <= value.data_ptr() - parameter.data_ptr() < parameter.nbytes:
+                    raise UsageError(
+                        f"{f'{path}.{name}'.lstrip('.')} is in the same memory as {weight}, and moving or splitting "
+                        "the model would untie them. Take the view in forward(), or clone() it; or on the CPU use "
+                        "--strategy ddp."
+                    )
+
+
+def _storage(tensor: Tensor) -> int:
+    """Its address, or 0 for a tensor without memory of the usual kind."""
+    usual = tensor.layout == torch.strided and not tensor.is_meta and type(tensor) in (Tensor, nn.Parameter)
+    return tensor.untyped_storage().data_ptr() if usual else 0
+
+
 def release_derived(model: nn.Module) -> None:
     """A tensor computed from a parameter holds it in place. Pruning and weight_norm compute theirs before each call."""
+    _check_views(model)
     for path, module in model.named_modules():
         for name, value in vars(module).items():
             if not isinstance(value, Tensor) or value.grad_fn is None:

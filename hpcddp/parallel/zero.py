@@ -39,6 +39,7 @@ class ZeroOptimizer(RankOptimizer):
         self.local = self.optimizer.optim
         built.param_groups = self.optimizer.param_groups
         built.state = self.optimizer.state = self.local.state
+        vars(built)["add_param_group"] = self.optimizer.add_param_group  # which gives the new parameters an owner
         mark_stepped(built)
         for table, register in zip(step_hooks(built), ("register_step_pre_hook", "register_step_post_hook")):
             for hook in table.values():  # each gets the optimizer that it was written for, with whole gradients
