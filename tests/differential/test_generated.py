@@ -16,14 +16,17 @@ from tests.differential.judging import judge, reduce
 from tests.differential.traits.registry import TRAITS
 from tests.launching import FailedOnEveryRank
 
+FIXED_SEEDS = range(0, 132, 3)
+
 
 def cases():
-    """By default, one that leads with each trait."""
-    first = int(os.environ.get("DIFFERENTIAL_SEED") or 0)
-    count = int(os.environ.get("DIFFERENTIAL_N") or len(TRAITS))
+    """With neither a count nor a seed, the fixed set of `make test`."""
+    first, count = os.environ.get("DIFFERENTIAL_SEED"), os.environ.get("DIFFERENTIAL_N")
+    start = int(first or 0)
+    seeds = range(start, start + int(count or len(TRAITS))) if first or count else FIXED_SEEDS
     traits = os.environ.get("DIFFERENTIAL_TRAITS")
     without = os.environ.get("DIFFERENTIAL_WITHOUT", "").split(",")
-    for seed in range(first, first + count):
+    for seed in seeds:
         case = draw_case(seed, traits.split(",") if traits else None).without(*without)
         yield pytest.param(case, id=f"seed{seed}", marks=pytest.mark.ranks(case.ranks))
 

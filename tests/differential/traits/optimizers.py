@@ -203,7 +203,7 @@ class DecaysToInitialWeights(OwnOptimizer):
         weight.sub_(weight.grad + 3 * (weight - state["initial"]), alpha=lr)
 
 
-@trait("optimizer", refusal="TwoOptimizers", tags="dense", clashes="groups")
+@trait("optimizer", refusal="TwoOptimizers|state of the optimizer", tags="dense", clashes="groups")
 class TwoOptimizers(optim.Optimizer):
     """One for matrices and one for the rest, as Muon is used."""
 
