@@ -50,6 +50,7 @@ def shard(model: ParallelModel) -> None:
         unit.register_forward_hook(_forbid_double_backward)
         unit.register_forward_pre_hook(_keep_missing_gradients, with_kwargs=True)
         fully_shard(unit, mesh=device_mesh, ignored_params=ignored)
+        unit.register_forward_pre_hook(_forbid_sparse_inputs, with_kwargs=True, prepend=True)  # before FSDP's own
     for name, owner, attribute in slots:
         whole, model.parameters[name] = model.parameters[name], getattr(owner, attribute)
         for key, value in vars(whole).items():  # optimizer() may read marks such as `weight.no_decay`
@@ -110,9 +111,13 @@ def _copy_returned_weights(module: nn.Module, inputs: Any, output: Any) -> Any:
 @torch.compiler.disable
 def _keep_missing_gradients(module: nn.Module, args: Any, kwargs: Any) -> None:
     for tensor in tensors_in((args, kwargs)):
-        if tensor.layout != torch.strided and tensor.requires_grad:
-            _refuse(f"{type(module).__name__} takes a sparse tensor that needs a gradient, which torch cannot give it")
         compat.keep_missing_gradients(tensor)
+
+
+@torch.compiler.disable
+def _forbid_sparse_inputs(module: nn.Module, args: Any, kwargs: Any) -> None:
+    if any(tensor.layout != torch.strided and tensor.requires_grad for tensor in tensors_in((args, kwargs))):
+        _refuse("a block takes a sparse tensor that needs a gradient, which torch cannot give it")
 
 
 @torch.compiler.disable
