@@ -130,6 +130,7 @@ class Functional(Writes):
     [
         ("Writes", "", None),
         ("Writes", "--microbatches 2 --dropout 0.5", "reproduced rank by rank"),
+        ("Annealed", "--microbatches 2", "reproduced rank by rank"),
         ("Sparse", "--clip-norm 0.01", None),
         ("Functional", "--transport gloo", None),
         ("Contrastive", "", None),

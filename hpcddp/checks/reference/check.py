@@ -27,7 +27,7 @@ class _Method(NamedTuple):
     """How this model's step can be repeated."""
 
     probing: bool  # only with random layers and batch statistics off
-    writes: bool  # its forward pass changes weights or buffers
+    writes: bool  # its forward pass changes weights, buffers or attributes
 
 
 class ReferenceCheck(Check):

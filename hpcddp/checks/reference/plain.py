@@ -69,7 +69,7 @@ class Traits:
     torch_random: bool
     other_random: bool
     batch_statistics: bool
-    writes: bool  # forward changes a weight or a buffer
+    writes: bool  # forward changes a weight, a buffer or an attribute
     seconds_per_sample: float
     bytes_per_sample: float
 
@@ -157,6 +157,7 @@ class PlainModel:
 
         self.reset(evaluating)
         self.model.zero_grad()
+        modules = ModuleState(self.model.modules())
         with _generators_kept():
             torch_before, others_before = torch.get_rng_state(), _other_generators()
             with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
@@ -170,7 +171,7 @@ class PlainModel:
             torch_random=torch_random,
             other_random=other_random,
             batch_statistics=has_batch_statistics(self.model),
-            writes=bool(self._written()),
+            writes=bool(self._written()) or any(modules.changed()),
             seconds_per_sample=seconds / samples,
             bytes_per_sample=sum(saved.values()) / samples,
         )
