@@ -238,11 +238,11 @@ def raised_by_dtensor(error: BaseException) -> bool:
 
 def all_gather_single(output: Tensor, own: Tensor, group: Any = None) -> None:
     """Called all_gather_into_tensor before torch 2.13."""
-    dist: Any = torch.distributed
+    dist: Any = torch.distributed.distributed_c10d
     (getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor)(output, own, group=group)
 
 
 def reduce_scatter_single(output: Tensor, whole: Tensor, group: Any = None) -> None:
     """Called reduce_scatter_tensor before torch 2.13."""
-    dist: Any = torch.distributed
+    dist: Any = torch.distributed.distributed_c10d
     (getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor)(output, whole, group=group)

@@ -77,12 +77,16 @@ class Backend:
     def seeded(self, seed: int) -> Iterator[None]:
         """Random layers draw from `seed` in this block, and the caller's own random stream is left as it was."""
         before = torch.default_generator.get_state()
-        self._seed_device(seed)
-        torch.default_generator.manual_seed(seed)
+        self.reseed(seed)
         try:
             yield
         finally:
             torch.default_generator.set_state(before)
+
+    def reseed(self, seed: int) -> None:
+        """Seed the generators of this rank's device and of the host."""
+        self._seed_device(seed)
+        torch.default_generator.manual_seed(seed)
 
     def _seed_device(self, seed: int) -> None:
         pass

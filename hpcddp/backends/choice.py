@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass
 
 from hpcddp.backends.hardware import Hardware, neuron_stack, package_version
+from hpcddp.config.settings import EngineConfig
 from hpcddp.errors import UsageError, counted
 
 _INDEX = "--extra-index-url https://pip.repos.neuron.amazonaws.com"
@@ -71,25 +72,22 @@ def _choose_neuron(wanted: str, hardware: Hardware) -> BackendChoice:
 
 
 def check_supported(
-    choice: BackendChoice,
-    size: int,
-    *,
-    strategy: str,
-    shard_size: int | None = None,
-    compile: bool = False,
-    audit: bool = False,
-    precompile: bool = False,
+    choice: BackendChoice, size: int, config: EngineConfig, *, audit: bool = False, precompile: bool = False
 ) -> None:
     """Refuse what this backend cannot run, naming the nearest thing that it can. docs/strategies.md has the table."""
-    name, group = choice.name, shard_size or size
+    name, strategy, shard_size = choice.name, config.strategy, config.shard_size
+    staged = strategy == "pipeline" or config.stage_count(size) > 1
+    stages = "--strategy pipeline" if strategy == "pipeline" else "--stages"
     if precompile and not (name == "xla" and choice.on_neuron):
         raise UsageError(
             f"--precompile is for the xla backend on Trainium, and this job has {name} ({choice.reason}); drop it."
         )
     if name == "xla":
-        if strategy == "pipeline":
-            raise UsageError("the xla backend cannot run --strategy pipeline; use --strategy zero1, or fsdp.")
-        if compile:
+        if staged:
+            raise UsageError(f"the xla backend cannot run {stages}; use --strategy zero1, with --tensor-parallel.")
+        if strategy == "fsdp" and config.tensor_parallel > 1:
+            raise UsageError("the xla backend cannot add --tensor-parallel to fsdp; use --strategy zero1.")
+        if config.compile:
             raise UsageError(
                 "the xla backend compiles every step already and cannot use torch.compile; drop --compile."
             )
@@ -99,15 +97,15 @@ def check_supported(
                     f"{variable} makes every fp32 tensor bf16, weights and sample counts included, and rounds at "
                     "random on Trainium; unset it and use --precision bf16."
                 )
-        if strategy == "fsdp" and group != size:
+        if strategy == "fsdp" and shard_size not in (None, size):
             raise UsageError(
                 f"--shard-size {shard_size}: the xla backend shards over all {size} ranks; drop the option, or use "
                 "--strategy zero1, which keeps replicas."
             )
         if strategy == "fsdp" and audit:
             raise UsageError("the xla backend cannot --audit fsdp; use --reference 1, or --strategy zero1.")
-    if name == "neuron" and strategy == "pipeline" and size > 1 and not choice.hardware.efas:
+    if name == "neuron" and staged and size > 1 and not choice.hardware.efas:
         raise UsageError(
-            "--strategy pipeline sends between ranks, which on Neuron needs an EFA even inside one node, and this "
+            f"{stages} sends between ranks, which on Neuron needs an EFA even inside one node, and this "
             "node has none; use --strategy fsdp."
         )

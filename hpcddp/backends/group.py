@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import all_reduce  # by name: a check on the user's loss replaces `dist.all_reduce`
 
 from hpcddp.compat import all_gather_single, reduce_scatter_single
 
@@ -16,10 +18,17 @@ class Group:
         self.ranks, self.size, self.index = ranks, len(ranks), ranks.index(rank)
         self.process_group = process_group  # None for a rank that is alone
 
+    def __deepcopy__(self, memo: object) -> "Group":
+        return self  # a copy of a split model is split among the same ranks
+
+    def own_chunk(self, tensor: Tensor, dim: int) -> Tensor:
+        """A copy of this member's equal chunk. It needs no other member."""
+        return tensor.chunk(self.size, dim)[self.index].clone(memory_format=torch.contiguous_format)
+
     def all_reduce(self, tensors: Sequence[Tensor], op: str = "sum") -> None:
         """In place, with `op` "sum" or "max"."""
         for tensor in tensors if self.process_group is not None else ():
-            dist.all_reduce(tensor, dist.ReduceOp.SUM if op == "sum" else dist.ReduceOp.MAX, self.process_group)
+            all_reduce(tensor, dist.ReduceOp.SUM if op == "sum" else dist.ReduceOp.MAX, self.process_group)
 
     def all_reduce_scaled(self, tensor: Tensor, scale: Tensor | float) -> None:
         """Sum a flat tensor in place, and multiply it by `scale`."""

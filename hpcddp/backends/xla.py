@@ -31,8 +31,22 @@ def _fill(outline: Any, tensors: Sequence[Tensor]) -> Any:
     return map_leaves(lambda _: next(remaining), outline, _Hole)
 
 
+def _training_batch_norm(layer: Any, x: Tensor) -> Tensor:
+    """torch_xla 2.9 adds the biased variance to running_var, where PyTorch adds the unbiased one."""
+    before = layer.running_var.clone()
+    y = BatchNorm.forward(layer, x)
+    momentum = 1 / layer.num_batches_tracked if layer.momentum is None else layer.momentum
+    values_per_channel = x.numel() // x.shape[1]
+    with torch.no_grad():
+        added = layer.running_var - (1 - momentum) * before
+        layer.running_var.data.add_(added / (values_per_channel - 1))
+    return y
+
+
 def _batch_norm(layer: Any, x: Tensor) -> Tensor:
     """torch_xla 2.9 fails in the backward pass of a BatchNorm in eval mode, as in a frozen backbone or a probe step."""
+    if layer.training and layer.track_running_stats and layer.running_var is not None:
+        return _training_batch_norm(layer, x)
     if layer.training or layer.running_mean is None or not torch.is_grad_enabled():
         return BatchNorm.forward(layer, x)
     shape = (-1, *[1] * (x.dim() - 2))

@@ -3,6 +3,8 @@
 import os
 from collections.abc import Sequence
 
+import torch
+import torch_xla
 import torch_xla.core.xla_model as xm
 from torch import Tensor
 
@@ -17,6 +19,11 @@ class XlaGroup(Group):
     def __init__(self, ranks: Sequence[int], rank: int, partition: Sequence[Sequence[int]]) -> None:
         super().__init__(ranks, rank, None)
         self._groups = [list(members) for members in partition] if len(partition) > 1 else None
+        self._position = torch.tensor([self.index]).to(torch_xla.device())  # as data, and not part of the graph
+
+    def own_chunk(self, tensor: Tensor, dim: int) -> Tensor:
+        dim %= tensor.dim()
+        return tensor.unflatten(dim, (self.size, -1)).index_select(dim, self._position).squeeze(dim)
 
     def all_reduce(self, tensors: Sequence[Tensor], op: str = "sum") -> None:
         # Neuron's start-up sets this for xm.reduce_gradients, which reduces in the order that backward finishes.

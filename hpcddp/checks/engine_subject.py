@@ -108,12 +108,10 @@ class EngineSubject(Subject):
 
     def _gradient_layout(self, name: str, shape: tuple[int, ...]) -> Layout | None:
         """Where a gradient lies before the reduction, when only tensor parallelism has cut it."""
-        tensor_ranks, stored = self._parallel.mesh.ranks("tensor"), self._parallel.layouts[name]
-        if shape == self.names.shapes[name]:
-            return Layout(tensor_ranks)
-        if shape == stored.sizes:
-            return replace(stored, peers=as_peers(rank for rank in tensor_ranks if rank in stored.peers))
-        return None
+        tensor_ranks, sliced = self._parallel.mesh.ranks("tensor"), self._parallel.sliced.get(name)
+        if sliced is not None:
+            return replace(sliced, peers=as_peers(rank for rank in tensor_ranks if rank in sliced.peers))
+        return Layout(tensor_ranks) if shape == self.names.shapes[name] else None
 
     def nan_evidence(self) -> NanEvidence:
         batch, own = self.engine.batch, self.own_gradients()

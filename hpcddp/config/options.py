@@ -40,9 +40,11 @@ class Options:
 
     strategy: Literal["ddp", "zero1", "fsdp", "pipeline"] = _option("ddp", "how split", "how the model is split")
     microbatches: int | None = _option(
-        None, "how split", "parts that a rank's batch is run in (default 1; under pipeline, one per stage)", least=1
+        None, "how split", "parts that a rank's batch is run in (default: one per stage)", least=1
     )
-    stages: int | None = _option(None, "how split", "pipeline stages (default: one per rank)", least=1)
+    stages: int | None = _option(
+        None, "how split", "pipeline stages, with any strategy (default 1; under pipeline, one per rank)", least=1
+    )
     balance: str | None = _option(None, "how split", "layers in each stage, such as 2,1 (default: by size)")
     pipeline_schedule: Literal["auto", "gpipe", "1f1b"] = _option(
         "auto", "how split", "auto is 1f1b where there is a microbatch for every stage"
@@ -50,6 +52,8 @@ class Options:
     shard_size: int | None = _option(
         None, "how split", "fsdp shards within groups of this many ranks (default: all)", least=1
     )
+    tensor_parallel: int = _option(1, "how split", "neighbouring ranks that each layer is split over", least=1)
+    sequence_parallel: bool = _option(False, "how split", "also split the activations between those layers")
     activation_checkpointing: bool = _option(False, "how split", "recompute activations in backward to save memory")
 
     steps: int | None = _option(None, "how long", f"the last step (default {DEFAULT_STEPS})", least=1)

@@ -33,6 +33,8 @@ class EngineConfig:
     clip_norm_type: float = 2
     precision: str = "fp32"
     compile: bool = False
+    tensor_parallel: int = 1
+    sequence_parallel: bool = False
 
     @classmethod
     def from_options(cls, options: Options) -> "EngineConfig":
@@ -55,19 +57,21 @@ class EngineConfig:
             raise UsageError(
                 f"cannot clip to {self.clip_norm} in norm {self.clip_norm_type}; give a positive size and 1, 2 or inf."
             )
-        for option, given, owner in (
-            ("--stages", self.stages, "pipeline"),
-            ("--balance", self.balance, "pipeline"),
-            ("--pipeline-schedule", None if self.pipeline_schedule == "auto" else self.pipeline_schedule, "pipeline"),
-            ("--shard-size", self.shard_size, "fsdp"),
-        ):
-            if given is not None and self.strategy != owner:
-                raise UsageError(
-                    f"{option} is for --strategy {owner}, not {self.strategy}; add that, or drop {option}."
-                )
-        counts = [self.microbatches, self.stages, self.shard_size, *(self.balance or [])]
+        if self.shard_size is not None and self.strategy != "fsdp":
+            raise UsageError(
+                f"--shard-size is for --strategy fsdp, not {self.strategy}; add that, or drop --shard-size."
+            )
+        if self.pipeline_schedule != "auto" and not (self.strategy == "pipeline" or self.stages or self.balance):
+            raise UsageError("--pipeline-schedule is for a model in stages; add --stages, or drop the option.")
+        if self.sequence_parallel and self.tensor_parallel == 1:
+            raise UsageError("--sequence-parallel splits over the tensor ranks; add --tensor-parallel, or drop it.")
+        if self.compile and self.tensor_parallel > 1:
+            raise UsageError("--compile cannot trace the collectives of --tensor-parallel; drop one of them.")
+        counts = [self.microbatches, self.stages, self.shard_size, self.tensor_parallel, *(self.balance or [])]
         if any(count is not None and count < 1 for count in counts):
-            raise UsageError("microbatches, stages, balance and shard_size count things; give each as 1 or more.")
+            raise UsageError(
+                "microbatches, stages, balance, shard_size and tensor_parallel count; give each as 1 or more."
+            )
         if self.balance is not None and self.stages not in (None, len(self.balance)):
             raise UsageError(
                 f"--balance lists {counted(len(self.balance), 'stage')} and --stages is {self.stages}; drop --stages."
@@ -77,7 +81,7 @@ class EngineConfig:
         """The stages that the model is cut into. A job of one rank runs them all itself."""
         if self.balance is not None:
             return len(self.balance)
-        return self.stages or (size if self.strategy == "pipeline" else 1)
+        return self.stages or (max(1, size // self.tensor_parallel) if self.strategy == "pipeline" else 1)
 
     def microbatch_count(self, size: int) -> int:
         """The parts that a data rank's batch is run in."""
@@ -85,11 +89,18 @@ class EngineConfig:
 
     def mesh(self, size: int, rank: int = 0) -> Mesh:
         """The mesh that the strategy is a preset for, on this many ranks."""
-        stages = self.stage_count(size)
-        if size > 1 and size % stages:
-            problem = "are more than the" if stages > size else "do not divide"
+        stages, tensor = self.stage_count(size), self.tensor_parallel
+        if size % tensor:
             raise UsageError(
-                f"{stages} stages {problem} {size} ranks; use one of {_divisors(size)}, or start {stages} ranks."
+                f"--tensor-parallel {tensor} does not divide {counted(size, 'rank')}; use one of {_divisors(size)}, or "
+                f"start {tensor} ranks."
+            )
+        groups = size // tensor
+        if size > 1 and groups % stages:
+            problem = "are more than the" if stages > groups else "do not divide"
+            what = f"{groups} ranks" if tensor == 1 else f"{counted(groups, 'group')} of {tensor} tensor ranks"
+            raise UsageError(
+                f"{stages} stages {problem} {what}; use one of {_divisors(groups)}, or start {stages * tensor} ranks."
             )
         if self.pipeline_schedule == "1f1b" and self.microbatch_count(size) < stages:
             raise UsageError(
@@ -97,13 +108,12 @@ class EngineConfig:
                 f"{self.microbatches}; raise it, or use --pipeline-schedule gpipe."
             )
         stages = min(stages, size)
-        data = size // stages
+        data = groups // stages
         if self.shard_size is not None and data % self.shard_size:
-            raise UsageError(
-                f"--shard-size {self.shard_size} does not divide {counted(data, 'rank')}; use one of {_divisors(data)}."
-            )
+            ranks = counted(data, "rank" if data == size else "data rank")
+            raise UsageError(f"--shard-size {self.shard_size} does not divide {ranks}; use one of {_divisors(data)}.")
         shard = (self.shard_size or data) if self.strategy == "fsdp" else 1
-        return Mesh(data // shard, shard, stages, 1, rank)
+        return Mesh(data // shard, shard, stages, tensor, rank)
 
 
 def _divisors(size: int) -> str:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from hpcddp.backends.base import Backend
 from hpcddp.backends.choice import check_supported
+from hpcddp.config.settings import EngineConfig
 from hpcddp.doctor.table import Row, Timing
 from hpcddp.errors import UsageError, format_bytes
 
@@ -77,7 +78,7 @@ def _collectives(backend: Backend) -> dict[str, Callable[[Backend], Outcome]]:
         "reduce-scatter": _reduce_scatter,
     }
     try:
-        check_supported(backend.choice, backend.job.size, strategy="pipeline")
+        check_supported(backend.choice, backend.job.size, EngineConfig("pipeline"))
     except UsageError:  # only a pipeline sends, and where it is refused a send would hang
         return chosen
     return chosen | {"send/recv": _send_recv}

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from hpcddp.backends.choice import BackendChoice, check_supported
 from hpcddp.backends.environment import extracting_graphs
 from hpcddp.config.options import Options
+from hpcddp.config.settings import EngineConfig
 from hpcddp.doctor.nodes import check_nodes, own_facts
 from hpcddp.doctor.output import check_output
 from hpcddp.doctor.table import Row, Table
@@ -65,7 +66,7 @@ def _launcher(job: Job) -> Row:
 
 def _examine_backend(job: Job, choice: BackendChoice, options: Options, table: Table) -> None:
     def check_settings() -> None:
-        check_supported(choice, job.size, strategy="ddp")
+        check_supported(choice, job.size, EngineConfig())
         if choice.on_neuron and extracting_graphs():
             raise UsageError("graphs return zeros under NEURON_EXTRACT_GRAPHS_ONLY; drop neuron_parallel_compile.")
 

@@ -167,7 +167,11 @@ class Engine:
     def eval_mode(self) -> Iterator[None]:
         """The model in eval mode, with the same running statistics on every replica."""
         with first_replicas_statistics(self.parallel), module_in_eval_mode(self.model):
-            yield
+            self.passes.probing = True
+            try:
+                yield
+            finally:
+                self.passes.probing = False
 
     @contextmanager
     def final_weights(self) -> Iterator[None]:

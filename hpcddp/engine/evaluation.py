@@ -15,6 +15,7 @@ from hpcddp.engine.user_collectives import checked_collectives
 from hpcddp.errors import UsageError
 from hpcddp.launch.logs import log
 from hpcddp.parallel.model import ParallelModel
+from hpcddp.parallel.tensor.vocabulary import whole_logits
 from hpcddp.tensors.nested import batch_rows, map_leaves, take_rows, tensors_in
 
 Loss = Callable[[Any, Any], Any]
@@ -61,6 +62,7 @@ def evaluate(
         with backend.autocast(model.config.precision):
             output = predict(backend.to_device(turn.inputs))
             if backend.lazy:  # the padding is cut off on the host, where a new shape costs no compilation
+                output = whole_logits(output)
                 backend.end_step()
                 output = map_leaves(lambda out: out.cpu().float() if out.is_floating_point() else out.cpu(), output)
                 output = take_rows(output, turn.width, slice(turn.rows))

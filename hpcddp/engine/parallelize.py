@@ -1,6 +1,6 @@
 """From a model to an `Engine`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
@@ -37,6 +37,9 @@ def parallelize(
     schedule: Callable[[int], float] | None = None,
     precision: str = "fp32",
     compile: bool = False,
+    tensor_parallel: int = 1,
+    sequence_parallel: bool = False,
+    tensor_plan: "Callable[[nn.Module], Mapping[str, str]] | Mapping[str, str] | None" = None,
 ) -> "Engine":
     """Split a model over the ranks, starting from rank 0's weights. Every rank must call it.
 
@@ -46,13 +49,17 @@ def parallelize(
         loss: `loss(output, target)` gives the batch's mean, or `(sum, count)` where samples weigh unequally.
         optimizer: `optimizer(model)` builds the optimizer, once the model is split.
         layers: `layers(model)` gives the sequence that a pipeline splits, where the model is no `nn.Sequential`.
+        tensor_plan: module patterns mapped to styles such as "colwise", or a function that gives them for the model.
         schedule: `schedule(step)` gives the share of each group's learning rate that a step uses; steps count from 1.
 
     The other arguments are the `train` options of the same names.
     """
     arguments = locals()
     config = EngineConfig(**{spec.name: arguments[spec.name] for spec in fields(EngineConfig)})
-    return build_engine(world, model, config, loss=loss, optimizer=optimizer, layers=layers, schedule=schedule)
+    plan = (lambda _: tensor_plan) if isinstance(tensor_plan, Mapping) else tensor_plan
+    return build_engine(
+        world, model, config, loss=loss, optimizer=optimizer, layers=layers, tensor_plan=plan, schedule=schedule
+    )
 
 
 def build_engine(
@@ -64,6 +71,7 @@ def build_engine(
     optimizer: "Callable[[nn.Module], Optimizer]",
     layers: "Callable[[nn.Module], Sequence[nn.Module]] | None" = None,
     schedule: Callable[[int], float] | None = None,
+    tensor_plan: "Callable[[nn.Module], Mapping[str, str]] | None" = None,
     seed: int | None = None,
 ) -> "Engine":
     """`parallelize` with its options gathered. Without a `seed`, random layers follow rank 0's initial one."""
@@ -73,12 +81,12 @@ def build_engine(
     from hpcddp.parallel.apply import split_model
 
     mesh, choice = config.mesh(world.size, world.rank), world.backend.choice
-    check_supported(choice, world.size, strategy=config.strategy, shard_size=config.shard_size, compile=config.compile)
+    check_supported(choice, world.size, config)
     if warning := routing.check_mesh(choice, world.job.topology, mesh):
         log.warning(warning)
     if isinstance(loss, type):
         raise UsageError(f"`loss` is the class {loss.__name__}; give an instance, {loss.__name__}().")
     if not callable(optimizer):
         raise UsageError("`optimizer` must build one, since the model is split first; pass lambda model: SGD(...).")
-    split = split_model(world, model, config, mesh, optimizer, layers)
+    split = split_model(world, model, config, mesh, optimizer, layers, tensor_plan)
     return Engine(split, loss, schedule, world.job.channel.broadcast(torch.initial_seed()) if seed is None else seed)

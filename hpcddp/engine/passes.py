@@ -32,11 +32,16 @@ class Passes:
         compiled = split.model.config.compile
         self._train = self._backend.compile(split.sync.wrapper) if compiled else split.sync.wrapper
         self.scale = LossScale(split.model)
+        self._unverified = split.tensor
+        self.probing = False  # a check is running passes of its own, in eval mode
+        self._trained = False
 
     def train(self, batch: StepBatch, numbers: range, seed_of: Callable[[int], int]) -> None:
         """Add the gradients of these microbatches."""
-        first = not self.scale.decided
+        self._verify_split(batch.microbatches[0][0])
+        first = not (self._trained or self.probing)
         if first:
+            self._trained = True
             self._before_first_pass()
 
         def decide_scale() -> None:
@@ -67,6 +72,7 @@ class Passes:
     def predict(self, inputs: Any) -> Any:
         """The model's output, or None on a stage that does not compute it."""
         root = self._model.root
+        self._verify_split(inputs)
         try:
             if self._pipeline is None:
                 return call(root, inputs)
@@ -89,6 +95,11 @@ class Passes:
         if first:
             self.scale.inspect(output)
         return output
+
+    def _verify_split(self, inputs: Any) -> None:
+        split, self._unverified = self._unverified, None
+        if split is not None:
+            split.verify(inputs)
 
     def _watching(self) -> AbstractContextManager[Any]:
         return nullcontext() if self._model.config.compile else self.scale.watching()

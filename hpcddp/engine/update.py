@@ -25,6 +25,7 @@ class Update:
     def __init__(self, split: Split, schedule: Callable[[int], float] | None) -> None:
         model, optimizer = split.model, split.optimizer
         self._model, self._pipeline, self.sync, self.optimizer = model, split.pipeline, split.sync, optimizer
+        self._tensor = split.tensor
         self.rates = LearningRates(optimizer.optimizer, optimizer.built, schedule)
         self.optimizer_mode = OptimizerMode(optimizer)
         self.written = WrittenWeights(model)
@@ -42,6 +43,8 @@ class Update:
     def begin(self) -> None:
         """Call before a step's first forward pass."""
         self.optimizer_mode.start_training()
+        if self._tensor is not None:
+            self._tensor.begin_step()
         self._hooks.defer()
         self._sparse.begin()
         self.written.begin()

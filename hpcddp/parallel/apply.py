@@ -17,6 +17,7 @@ from hpcddp.parallel.pipeline import Pipeline
 from hpcddp.parallel.recompute import checkpoint_activations
 from hpcddp.parallel.replicate import replicate
 from hpcddp.parallel.stages import LayersFunction, cut_stages
+from hpcddp.parallel.tensor.split import PlanFunction, TensorSplit
 from hpcddp.parallel.weights import FirstRankWeights, allocate_weights, copy_from_first, place_buffers, place_replica
 from hpcddp.parallel.zero import ZeroOptimizer
 from hpcddp.parallel.zero_rows import RowReduceScatter, RowShardedOptimizer
@@ -31,6 +32,7 @@ class Split:
     sync: GradientSync
     optimizer: RankOptimizer
     pipeline: Pipeline | None = None
+    tensor: TensorSplit | None = None
 
 
 def split_model(
@@ -40,11 +42,12 @@ def split_model(
     mesh: Mesh,
     optimizer: OptimizerFactory,
     layers: LayersFunction | None,
+    tensor_plan: PlanFunction | None,
 ) -> Split:
-    """Build, cut into stages, recompute, shard, load, and make the optimizer. Every rank must call it."""
+    """Build, slice, cut into stages, recompute, shard, load, and make the optimizer. Every rank must call it."""
     backend, together = world.backend, world.job.channel.together
-    sharded, staged = config.strategy == "fsdp", config.strategy == "pipeline"
-    replicated = not (sharded or staged)
+    sharded, staged = config.strategy == "fsdp", config.strategy == "pipeline" or config.stage_count(mesh.size) > 1
+    replicated = not (sharded or staged or mesh.tensor > 1)
     backend.tune_allocator(low_memory=not replicated)
     module = build_model(
         world.job, source, replicated, lambda built: check_memory(built, optimizer, config, mesh, backend.capacity())
@@ -59,8 +62,11 @@ def split_model(
         return Split(model, *shard_on_xla(model, optimizer))
 
     weights = None if replicated else FirstRankWeights(model)
+    tensor = TensorSplit(model, tensor_plan) if mesh.tensor > 1 else None
     if staged:
         together(lambda: cut_stages(model, layers))
+    if tensor is not None:
+        tensor.slice_weights()
     if config.activation_checkpointing:
         checkpoint_activations(backend, model.root)
     if weights is None:
@@ -73,8 +79,10 @@ def split_model(
             shard(model)
         allocate_weights(model)
         weights.read_into(model.weights())
+    if tensor is not None:
+        tensor.hook_gradients()
     built = together(lambda: make_optimizer(optimizer, module))
-    return Split(model, *_data_axis(model, built), Pipeline(model) if mesh.stage > 1 else None)
+    return Split(model, *_data_axis(model, built), Pipeline(model) if mesh.stage > 1 else None, tensor)
 
 
 def _validate(model: ParallelModel, replicated: bool) -> None:

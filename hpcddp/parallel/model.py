@@ -33,8 +33,9 @@ class ParallelModel:
         self.buffer_shapes = {piece.name: piece.whole_shape for piece in self.buffers()}  # as the model was built
         self._modules = {plain_name(f"{path}."): child for path, child in module.named_modules(remove_duplicate=False)}
         self._modules["."] = self._modules.pop("", module)  # a compiled model's own tensors
-        self.sliced: set[str] = set()  # the parameters that tensor parallelism has cut
         self.sources: dict[str, StoredWeight] = {}  # of the whole model's parameters that began as a file has them
+        self.sliced: dict[str, Layout] = {}  # as tensor parallelism has cut them, before any sharding
+        self.stage_takes_inputs = False  # the root needs the batch's inputs on every stage
         self.ignored: list[str] = []  # patterns of names that the user says rightly differ by rank
 
     def weight(self, name: str) -> LocalTensor:
@@ -65,6 +66,8 @@ class ParallelModel:
 
     def run_stage(self, root: Callable[..., Any], inputs: Any, received: Any) -> Any:
         """Call the root, or a wrapper of it, on a batch's inputs or on what the stage before gave."""
+        if self.stage_takes_inputs:
+            return root(inputs, received)
         return root(received) if self.mesh.index("stage") else call(root, inputs)
 
     def owner_of(self, name: str) -> tuple[nn.Module, str]:

@@ -20,7 +20,7 @@ def replicate(model: ParallelModel) -> GradientSync:
     if model.backend.lazy:
         return TracedAllReduce(model)
     # The wrapper would never reduce a weight that is unfrozen later, and NCCL has no sparse tensors.
-    plain = model.mesh.stage == 1 and model.mesh.data_size > 1 and not model.index.frozen and not sparse_weights(model)
+    plain = model.mesh.data_size == model.mesh.size > 1 and not model.index.frozen and not sparse_weights(model)
     return TorchDdp(model) if model.backend.overlaps_reduction and plain else BucketAllReduce(model)
 
 

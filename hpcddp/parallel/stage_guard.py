@@ -59,7 +59,7 @@ class StageGuard:
         ]
         self._reads: set[Attribute] = set()
         self._before: ModuleState | None = None
-        self._watching = True
+        self._watching = not model.stage_takes_inputs  # there every stage runs the code around the blocks
 
     @contextmanager
     def running(self, received: Sequence[Tensor]) -> Iterator[None]:

@@ -6,10 +6,10 @@ from torch import nn
 
 from hpcddp.backends import routing
 from hpcddp.compat import backward_hooks, forward_hooks, plain_name
-from hpcddp.config.settings import EngineConfig
 from hpcddp.errors import UsageError, counted
 from hpcddp.mesh import as_peers
 from hpcddp.parallel.blocks import Chain, is_sequential
+from hpcddp.parallel.decoder import DecoderStage, find_decoder
 from hpcddp.parallel.model import ParallelModel
 from hpcddp.tensors.layout import Layout
 
@@ -18,12 +18,26 @@ LayersFunction = Callable[[nn.Module], Sequence[nn.Module]]
 
 def cut_stages(model: ParallelModel, layers_of: LayersFunction | None) -> None:
     """Keep this rank's stage, and note which ranks hold what. One rank runs all the stages itself."""
-    layers = _layers(model.module, layers_of)
-    stages = _balanced(layers, model.config, model.config.stage_count(model.mesh.size))
-    if model.mesh.stage == 1:
-        stages = [layers]
-    model.root = Chain(*stages[model.mesh.index("stage")])
-    _assign_holders(model, stages)
+    module, mesh, count = model.module, model.mesh, model.config.stage_count(model.mesh.size)
+    decoder = find_decoder(module) if layers_of is None else None
+    layers = _layers(module, layers_of) if decoder is None else decoder.blocks
+    units = [[layer] for layer in layers]
+    if decoder is not None:
+        units[0][:0] = decoder.embeddings
+        units[-1] += decoder.head
+    spans = _balanced([sum(map(_weight_bytes, unit)) for unit in units], model.config.balance, count)
+    spans = spans if mesh.stage > 1 else [range(len(units))]
+    stages = [[layer for number in span for layer in units[number]] for span in spans]
+    if decoder is None:
+        model.root = Chain(*stages[mesh.index("stage")])
+    elif mesh.stage > 1:
+        model.root = DecoderStage(module, decoder, spans[mesh.index("stage")])
+        model.stage_takes_inputs = True
+    _assign_holders(model, [stage + (decoder.everywhere if decoder else []) for stage in stages])
+
+
+def _weight_bytes(layer: nn.Module) -> int:
+    return sum(weight.nbytes for weight in layer.parameters())
 
 
 def _assign_holders(model: ParallelModel, stages: Sequence[Sequence[nn.Module]]) -> None:
@@ -45,20 +59,20 @@ def _assign_holders(model: ParallelModel, stages: Sequence[Sequence[nn.Module]])
     model.layouts = {name: Layout(model.holders[name]) for name in model.parameters}
 
 
-def _balanced(layers: list[nn.Module], config: EngineConfig, count: int) -> list[list[nn.Module]]:
-    if count > len(layers):
+def _balanced(costs: list[int], wanted: Sequence[int] | None, count: int) -> list[range]:
+    if count > len(costs):
         raise UsageError(
-            f"{count} stages are more than the model's {counted(len(layers), 'layer')}; give --stages a "
-            f"number up to {len(layers)} that divides the ranks, or use --strategy fsdp."
+            f"{count} stages are more than the model's {counted(len(costs), 'layer')}; give --stages a "
+            f"number up to {len(costs)} that divides the ranks, or use --strategy fsdp."
         )
-    even = even_balance([sum(weight.nbytes for weight in layer.parameters()) for layer in layers], count)
-    balance = list(config.balance or even)
-    if sum(balance) != len(layers):
+    even = even_balance(costs, count)
+    balance = list(wanted or even)
+    if sum(balance) != len(costs):
         raise UsageError(
             f"--balance {','.join(map(str, balance))} sums to {sum(balance)}, and the model has "
-            f"{counted(len(layers), 'layer')}; try --balance {','.join(map(str, even))}, or drop the option."
+            f"{counted(len(costs), 'layer')}; try --balance {','.join(map(str, even))}, or drop the option."
         )
-    return [layers[sum(balance[:stage]) : sum(balance[: stage + 1])] for stage in range(len(balance))]
+    return [range(sum(balance[:stage]), sum(balance[: stage + 1])) for stage in range(len(balance))]
 
 
 def _layers(model: nn.Module, layers_of: LayersFunction | None) -> list[nn.Module]:

@@ -16,14 +16,20 @@ from hpcddp.parallel.zero import copy_settings
 from hpcddp.tensors.placement import LocalTensor
 
 
-def check_row_sharding(model: ParallelModel, built: Optimizer) -> None:
-    """Refuse what cannot work on an optimizer's own copies of some rows."""
+def refuse_scalars(model: ParallelModel) -> None:
+    """They have no rows."""
     strategy = model.config.strategy
     if scalars := [name for name, shape in model.index.shapes.items() if not shape]:
         raise UsageError(
             f"{scalars[0]} is a scalar, which {strategy} on XLA cannot shard; give it the shape (1,), or use "
             "--strategy ddp."
         ).on_every_rank()
+
+
+def check_row_sharding(model: ParallelModel, built: Optimizer) -> None:
+    """Refuse what cannot work on an optimizer's own copies of some rows."""
+    refuse_scalars(model)
+    strategy = model.config.strategy
     if any(step_hooks(built)) or hasattr(built, "eval"):
         raise UsageError(
             f"the optimizer has a step hook or an eval() method, which would miss the weights: {strategy} on XLA "
@@ -40,6 +46,7 @@ class RowReduceScatter(TracedAllReduce):
 
     def __init__(self, model: ParallelModel) -> None:
         super().__init__(model)
+        refuse_scalars(model)
         mesh, rows = model.mesh, self.group.size
         self.shards: dict[str, LocalTensor] = {}
         for name, parameter in model.parameters.items():

@@ -40,10 +40,10 @@ class ModelIndex:
                 f"the model has {len(first):,} tensors, over the limit of {MAX_TENSORS:,}; stack small ones together."
             ).on_every_rank()
         for path, module in model.named_modules(prefix=prefix):
-            own = {plain_name(name): name.rpartition(".")[2] for name, _ in module.named_buffers(path, False)}
-            index.transient |= {name for name, last in own.items() if last in non_persistent_buffers(module)}
+            own = {plain_name(name) for name, _ in module.named_buffers(path, False)}
+            index.transient |= {plain_name(f"{path}.{name}".lstrip(".")) for name in non_persistent_buffers(module)}
             if getattr(module, "track_running_stats", False) and not isinstance(module, nn.SyncBatchNorm):
-                index.statistics |= set(own)
+                index.statistics |= own
         return index
 
     def state_dict_keys(self, model: nn.Module) -> dict[str, list[str]]:

@@ -54,11 +54,11 @@ class RunPlan:
         options = self.options
         if build := self.method("optimizer"):
             return build(model, options.lr)
-        kind = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[
-            options.optimizer or "sgd"
-        ]
-        settings = {"lr": DEFAULT_LR} | {
-            name: value for name in ("lr", "momentum", "weight_decay") if (value := getattr(options, name)) is not None
+        name, lr = getattr(self.workload, "hpcddp_optimizer", ("sgd", DEFAULT_LR))
+        name = options.optimizer or ("sgd" if options.momentum is not None else name)
+        kind = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[name]
+        settings = {"lr": lr} | {
+            key: value for key in ("lr", "momentum", "weight_decay") if (value := getattr(options, key)) is not None
         }
         return kind(model.parameters(), **settings)  # a frozen one may be unfrozen later
 
@@ -78,6 +78,7 @@ class RunPlan:
             loss=self.workload.loss,
             optimizer=self.build_optimizer,
             layers=self.method("layers"),
+            tensor_plan=self.method("tensor_plan"),
             schedule=self.lr_factor if scheduled else None,
             seed=options.seed,
         )

@@ -50,15 +50,8 @@ def _train(
     together = job.channel.together
 
     def plan() -> EngineConfig:
-        check_supported(
-            choice,
-            job.size,
-            strategy=options.strategy,
-            shard_size=options.shard_size,
-            compile=options.compile,
-            audit=options.audit,
-            precompile=options.precompile,
-        )
+        config = EngineConfig.from_options(options)
+        check_supported(choice, job.size, config, audit=options.audit, precompile=options.precompile)
         if (
             options.profile not in (None, "all")
             and max(each[-1] for each in parse_ranges("--profile", options.profile, 0)) >= job.size
@@ -66,7 +59,6 @@ def _train(
             raise UsageError(
                 f"--profile {options.profile} names a rank that this job lacks; use 0 to {job.size - 1}, or all."
             )
-        config = EngineConfig.from_options(options)
         routing.check_mesh(choice, job.topology, config.mesh(job.size, job.rank))
         return config
 

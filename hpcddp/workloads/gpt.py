@@ -53,6 +53,17 @@ class Gpt:
     def layers(self, model: "Transformer") -> list[nn.Module]:
         return [model.embedding, *model.blocks, model.head]
 
+    def tensor_plan(self, model: nn.Module) -> dict[str, str]:
+        """Attention is split by heads, the MLP by its width, and the tied table by tokens."""
+        return {
+            "embedding.tokens": "embedding_rowwise",
+            "blocks.*.qkv": "packed_colwise",
+            "blocks.*.attention_out": "rowwise",
+            "blocks.*.mlp_in": "colwise",
+            "blocks.*.mlp_out": "rowwise",
+            "head.logits": "colwise_gather_output",
+        }
+
     def dataset(self) -> Windows:
         return split_text(self.data, self.context, self.holdout)[0]
 

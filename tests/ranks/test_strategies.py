@@ -133,7 +133,8 @@ def test_gpt_with_tied_weights(command, text, strategy):
     else:
         result = command(f"--workload gpt {SGD} {common}")
         assert_matches(command, 1e-5, Gpt(text, 8, 8, heads=2), 20, 7, oracle.sgd(), clip=(0.1,))
-    assert strategy == "fsdp" or result["checks"]["replicas"]["status"] == "passed"  # a pipeline's tied copies too
+    # A pipeline's tied copies are compared too.
+    assert result["checks"]["replicas"]["status"] == ("not_applicable" if strategy == "fsdp" else "passed")
     assert "tokens/s" in command.output
 
 
@@ -201,7 +202,7 @@ def test_weights_of_several_types_and_layouts(command, strategy):
 
 
 @pytest.mark.parametrize("strategy", ["fsdp", "pipeline"])
-def test_layers_that_resist_being_built_hollow(command, strategy):
+def test_layers_that_resist_being_built_on_the_meta_device(command, strategy):
     command(f"--workload tests.workloads:SelfReading --strategy {strategy} --global-batch-size 13 --steps 5 {SGD}")
     assert_matches(command, 1e-6, workloads.SelfReading(), 5, 13, oracle.sgd())
     assert command.output.count("every rank builds it whole") == 1
@@ -329,7 +330,10 @@ def test_profile(command, strategy):
         ("--strategy pipeline --workload tests.workloads:Shallow", "3 stages are more than the model's 1 layer"),
         ("--strategy pipeline --microbatches 2 --pipeline-schedule 1f1b", "use --pipeline-schedule gpipe"),
         ("--strategy fsdp --shard-size 2", "--shard-size 2 does not divide 3 ranks"),
-        ("--stages 3", "--stages is for --strategy pipeline"),
+        ("--pipeline-schedule gpipe", "add --stages, or drop the option"),
+        ("--tensor-parallel 2", "--tensor-parallel 2 does not divide 3 ranks; use one of 1, 3"),
+        ("--tensor-parallel 3", "Add a method tensor_plan(model)"),
+        ("--sequence-parallel", "add --tensor-parallel"),
         ("--global-batch-size 2", "use --global-batch-size 3 or more"),
         ("--workload tests.workloads:Huge", "--strategy fsdp would fit it on"),
         ("--workload discriminator --optimizer adam", "builds its own optimizer"),

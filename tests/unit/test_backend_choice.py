@@ -10,6 +10,7 @@ from packaging.requirements import Requirement
 
 from hpcddp.backends import environment, fabric, hardware
 from hpcddp.backends.choice import INSTALL, check_supported, choose
+from hpcddp.config.settings import EngineConfig
 from hpcddp.errors import UsageError
 from hpcddp.instances import GIB, INSTANCES
 from hpcddp.launch import network
@@ -141,10 +142,11 @@ def test_auto_never_trains_on_the_cpu_of_a_trainium_node(node, env):
 )
 def test_what_a_backend_cannot_run(node, env, product, asked, variables, message):
     choice = node(product)
-    check_supported(choice, 4, strategy="zero1", audit=True)
+    check_supported(choice, 4, EngineConfig("zero1"), audit=True)
     env.update(variables)
     with pytest.raises(UsageError, match=message):
-        check_supported(choice, 4, **{"strategy": "ddp", **asked})
+        checks = {name: asked[name] for name in ("audit", "precompile") if name in asked}
+        check_supported(choice, 4, EngineConfig(**{name: asked[name] for name in asked.keys() - checks}), **checks)
 
 
 @pytest.mark.parametrize("instance", INSTANCES.values(), ids=INSTANCES)

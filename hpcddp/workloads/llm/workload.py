@@ -72,6 +72,11 @@ class Llm:
         if self.lora_alpha is not None and not 0 < self.lora_alpha < math.inf:
             raise UsageError(f"--lora-alpha {self.lora_alpha} is not a positive number; use twice the rank.")
 
+    @property
+    def hpcddp_optimizer(self) -> tuple[str, float]:
+        """The optimizer and the rate to use where --optimizer and --lr are not given."""
+        return "adamw", 2e-5 if self.lora_rank is None and not self.from_scratch else 2e-4
+
     def prepare(self) -> None:
         """Downloads the model, fills the cache of tokens, and says how the data was understood."""
         if self.from_scratch and self.lora_rank:

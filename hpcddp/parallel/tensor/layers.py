@@ -1,0 +1,231 @@
+"""Changing modules in place so that they compute with slices. Their classes and their parameters' names stay."""
+
+from collections.abc import Callable
+from functools import partial
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from hpcddp.backends.group import Group
+from hpcddp.compat import Dropout, version_of
+from hpcddp.errors import UsageError
+from hpcddp.parallel.tensor import collectives
+from hpcddp.parallel.tensor.plan import TensorPlan
+from hpcddp.parallel.tensor.styles import COLUMNS, EMBEDDING, HEAD, ROWS, WITHOUT
+from hpcddp.parallel.tensor.vocabulary import Vocabulary, VocabularyEmbedding, VocabularyHead
+
+SEQUENCE = 1  # the dimension of a block's input that sequence parallelism splits
+
+
+class RandomStreams:
+    """Tensor ranks draw the same numbers for what they all compute, and numbers of their own for their slices."""
+
+    def __init__(self, index: int, reseed: Callable[[int], None]) -> None:
+        self._index, self._reseed = index, reseed
+        self._common: int | None = None  # the seed to go on with
+
+    def own(self, *_: object) -> None:
+        if self._common is None:
+            seed, self._common = torch.randint(1 << 31, (2,), device="cpu").tolist()
+            self._reseed(seed + self._index)
+
+    def common(self, *_: object) -> None:
+        if self._common is not None:
+            self._reseed(self._common)
+            self._common = None
+
+
+class Region:
+    """What the split layers under one parent share."""
+
+    def __init__(self, group: Group, sequence: bool, streams: RandomStreams | None) -> None:
+        self.group, self.sequence, self.streams = group, sequence, streams
+        self.parent_gathers = False
+        self._last: tuple[Tensor, int, Tensor] | None = None
+
+    def gather_input(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        """A pre-hook for the parent, which may read the sequence's length before it calls any layer."""
+        return change_hidden(lambda hidden: collectives.gather_to_slices(hidden, self.group, SEQUENCE), args, kwargs)
+
+    def enter(self, x: Tensor) -> Tensor:
+        """Layers that take the same input, as Q, K and V do, share one collective."""
+        if self.parent_gathers:
+            return x
+        if self._last is None or self._last[0] is not x or self._last[1] != version_of(x):
+            if self.sequence:
+                entered = collectives.gather_to_slices(x, self.group, SEQUENCE)
+            else:
+                entered = collectives.copy_to_slices(x, self.group)
+            self._last = x, version_of(x), entered
+        return self._last[2]
+
+    def leave(self, partial_sum: Tensor) -> Tensor:
+        self._last = None
+        if self.sequence:
+            return collectives.reduce_scatter(partial_sum, self.group, SEQUENCE)
+        return collectives.all_reduce(partial_sum, self.group)
+
+
+def change_hidden(change: Callable[[Tensor], Tensor], args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """A call's arguments with the first one, or `hidden_states`, changed."""
+    if args:
+        return (change(args[0]), *args[1:]), kwargs
+    key = "hidden_states" if "hidden_states" in kwargs else next(iter(kwargs))
+    return args, {**kwargs, key: change(kwargs[key])}
+
+
+class ColumnForward:
+    """The forward() of a layer that has some of the output features."""
+
+    def __init__(self, module: nn.Module, region: Region, gather_output: bool) -> None:
+        self._forward, self._region, self._gather_output = module.forward, region, gather_output
+
+    def __call__(self, input: Tensor) -> Tensor:
+        region = self._region
+        if region.streams is not None:
+            region.streams.common()  # for a LoRA adapter's dropout of the input
+        part = self._forward(region.enter(input))
+        if self._gather_output:
+            return collectives.all_gather(part, region.group, -1)
+        if region.streams is not None:
+            region.streams.own()
+        return part
+
+
+class RowForward:
+    """The forward() of a layer that has some of the input features. Its bias is added once, to the sum."""
+
+    def __init__(self, module: nn.Module, region: Region, split_input: bool) -> None:
+        self._base: Any = getattr(module, "base_layer", module)
+        if self._base.bias is not None:
+            if type(self._base).forward is not nn.Linear.forward:
+                raise UsageError(f"{type(self._base).__name__} has a bias and a forward() of its own; {WITHOUT}.")
+            self._base.forward = MethodType(_without_bias, self._base)
+        self._forward, self._region, self._split_input = module.forward, region, split_input
+
+    def __call__(self, input: Tensor) -> Tensor:
+        region = self._region
+        if region.streams is not None:
+            region.streams.own()
+        partial_sum = self._forward(collectives.scatter(input, region.group, -1) if self._split_input else input)
+        if region.streams is not None:
+            region.streams.common()
+        total = region.leave(partial_sum)
+        return total if self._base.bias is None else total + self._base.bias.to(total.dtype)
+
+
+def _without_bias(layer: nn.Linear, input: Tensor) -> Tensor:
+    return F.linear(input, layer.weight)
+
+
+def split_layers(
+    model: nn.Module,
+    plan: TensorPlan,
+    group: Group,
+    sequence: bool,
+    device: torch.device,
+    streams: RandomStreams | None,
+) -> set[str]:
+    """Returns the whole parameters whose gradients must be summed over the group."""
+    for name, value in plan.attributes.items():
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, value)
+    regions: dict[str, Region] = {}
+    for path, style in plan.styles.items():
+        module: Any = model.get_submodule(path)
+        owner = path.rpartition(".")[0]
+        if style in (EMBEDDING, HEAD):
+            vocabulary = Vocabulary(plan.cuts[f"{path}.weight"].shape[0], group, device)
+            module.forward = (VocabularyEmbedding if style == EMBEDDING else VocabularyHead)(module, vocabulary)
+        elif style in (*COLUMNS, *ROWS):
+            in_block = any(f"{owner}.".startswith(f"{block}.".lstrip(".")) for block in plan.blocks)
+            region = regions.setdefault(owner, Region(group, sequence and in_block, streams))
+            if style in COLUMNS:
+                module.forward = ColumnForward(module, region, gather_output=style == "colwise_gather_output")
+            else:
+                module.forward = RowForward(module, region, split_input=style == "rowwise_split_input")
+    return plan.summed | (_split_sequence(model, plan, regions, group, streams) if sequence else set())
+
+
+def _split_sequence(
+    model: nn.Module, plan: TensorPlan, regions: dict[str, Region], group: Group, streams: RandomStreams | None
+) -> set[str]:
+    """From the first block to the last, whatever is outside a region sees only this rank's tokens."""
+    if not plan.blocks:
+        raise UsageError(
+            "--sequence-parallel splits the activations between a model's repeated blocks, and this model has no "
+            "ModuleList of them; drop the option."
+        )
+    container, _, first = plan.blocks[0].rpartition(".")
+    siblings = [f"{container}.{name}".lstrip(".") for name, _ in model.get_submodule(container).named_children()]
+    between = siblings[siblings.index(plan.blocks[0]) : siblings.index(plan.blocks[-1]) + 1] if first else [""]
+    model.get_submodule(between[0]).register_forward_pre_hook(partial(_scatter_input, group), with_kwargs=True)
+    model.get_submodule(between[-1]).register_forward_hook(partial(_gather_output, group))
+    inside: set[nn.Module] = set()
+    for path, region in regions.items():
+        parent = model.get_submodule(path)
+        if region.sequence and path not in between:
+            region.parent_gathers = True
+            parent.register_forward_pre_hook(region.gather_input, with_kwargs=True)
+            inside.update(parent.modules())
+    inside.update(layer for path in plan.styles for layer in model.get_submodule(path).modules())
+    row_layers = [model.get_submodule(path) for path, style in plan.styles.items() if style in ROWS]
+    biased = {getattr(layer, "base_layer", layer) for layer in row_layers}
+    summed = set()
+    for block in between:
+        for path, module in model.get_submodule(block).named_modules(prefix=block):
+            if module not in inside or module in biased:
+                summed |= {name for name, _ in module.named_parameters(path, recurse=False)} - plan.cuts.keys()
+            if module not in inside and isinstance(module, Dropout) and streams is not None:
+                module.register_forward_pre_hook(streams.own)
+                module.register_forward_hook(streams.common)
+    return summed
+
+
+def _scatter_input(group: Group, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    def scatter(hidden: Tensor) -> Tensor:
+        if hidden.dim() < 3 or hidden.shape[SEQUENCE] % group.size:
+            raise UsageError(
+                f"--sequence-parallel needs activations of [batch, sequence, features] whose sequence divides by "
+                f"{group.size}, and these are {list(hidden.shape)}; pad to a multiple, or drop the option."
+            )
+        return collectives.scatter(hidden, group, SEQUENCE)
+
+    return change_hidden(scatter, args, kwargs)
+
+
+def _gather_output(group: Group, module: nn.Module, args: Any, output: Any) -> Any:
+    if isinstance(output, Tensor):
+        return collectives.all_gather(output, group, SEQUENCE)
+    return collectives.all_gather(output[0], group, SEQUENCE), *output[1:]
+
+
+class GradientSums:
+    """Completes, in backward, the gradients that several tensor ranks each have a part of."""
+
+    def __init__(self, plan: TensorPlan, summed: set[str], group_of: Callable[[int], Group]) -> None:
+        """`group_of(n)` gives this rank's group of n neighbouring tensor ranks."""
+        self._parts: dict[str, list[tuple[slice, Group]]] = {
+            name: [(slice(None), group_of(plan.degree))] for name in sorted(summed)
+        }
+        for name, cut in plan.cuts.items():
+            start = 0
+            for section, length in zip(cut.sections, cut.lengths()):
+                if section.copies > 1:
+                    self._parts.setdefault(name, []).append((slice(start, start + length), group_of(section.copies)))
+                start += length
+        self.names = set(self._parts)
+
+    def complete(self, name: str, parameter: Tensor, gradient: Tensor) -> Tensor | None:
+        """A gradient hook."""
+        if name not in self._parts:
+            return None
+        total = torch.atleast_1d(gradient).clone(memory_format=torch.contiguous_format)
+        for rows, group in self._parts[name]:
+            part = total[rows].clone()
+            group.all_reduce([part])
+            total[rows] = part
+        return total.view(gradient.shape)

@@ -1,0 +1,75 @@
+"""Which modules are split, and in which style: a Hugging Face model's own plan, or the user's."""
+
+import re
+from collections.abc import Mapping
+
+from torch import nn
+
+from hpcddp.errors import UsageError
+
+COLUMNS = ("colwise", "packed_colwise", "colwise_gather_output")
+ROWS = ("rowwise", "rowwise_split_input")
+EMBEDDING, HEAD, SUMMED = "embedding_rowwise", "vocabulary_head", "replicated_with_grad_allreduce"
+STYLES = (*COLUMNS, *ROWS, EMBEDDING, SUMMED, "replicate")
+_OLDER_NAMES = {"colwise_rep": "colwise_gather_output", "rowwise_rep": "rowwise_split_input"}
+WITHOUT = "use --strategy fsdp without --tensor-parallel"
+
+
+def styles_of(model: nn.Module, patterns: Mapping[str, str] | None) -> dict[str, str]:
+    """The style of each module that has one, by path."""
+    modules = dict(model.named_modules())
+    names = [*modules, *dict(model.named_parameters())]
+    styles: dict[str, str] = {}
+    for pattern, given in (_own_patterns(model) if patterns is None else patterns).items():
+        expression = re.compile(re.escape(pattern).replace(r"\*", r"[^.]+"))
+        matched, style = list(filter(expression.fullmatch, names)), _OLDER_NAMES.get(given, given)
+        if patterns is not None and not matched:
+            raise UsageError(
+                f"tensor_plan has {pattern!r}, which is no module; write its whole path, with * for a part."
+            )
+        if matched and (style not in STYLES or matched[0] not in modules):
+            raise UsageError(
+                f"the tensor plan splits {matched[0]} as {given!r}, and hpcddp splits only modules, in the styles "
+                f"{', '.join(STYLES)}. Give a tensor_plan of your own, or {WITHOUT}."
+            )
+        styles |= dict.fromkeys(matched, style)
+    if patterns is None and not any(style in ROWS for style in styles.values()):
+        raise UsageError(
+            f"{type(model).__name__} comes with no plan for tensor parallelism. Add a method tensor_plan(model) that "
+            f"maps module patterns to 'colwise' and 'rowwise', or {WITHOUT}."
+        )
+    _add_vocabulary(modules, styles, from_model=patterns is None)
+    return {path: styles[path] for path in modules if styles.get(path, "replicate") != "replicate"}
+
+
+def _own_patterns(model: nn.Module) -> dict[str, str]:
+    patterns: dict[str, str] = {}
+    for path, module in model.named_modules():
+        plan = getattr(module, "tp_plan", None) if hasattr(type(module), "tp_plan") else None
+        patterns |= {f"{path}.{pattern}".lstrip("."): style for pattern, style in (plan or {}).items()}
+    return patterns
+
+
+def _add_vocabulary(modules: dict[str, nn.Module], styles: dict[str, str], from_model: bool) -> None:
+    """The embedding and the output layer are split together with whatever shares their weight, or stay whole."""
+    with_rows = {path.rpartition(".")[0] for path, style in styles.items() if style in ROWS}
+    for path, style in styles.items():
+        if style == "colwise_gather_output" and path.rpartition(".")[0] not in with_rows:
+            styles[path] = HEAD
+    owner = next((module for module in modules.values() if hasattr(type(module), "get_input_embeddings")), None)
+    if from_model and owner is not None:
+        table = owner.get_input_embeddings()  # type: ignore[operator]
+        styles |= {path: EMBEDDING for path, module in modules.items() if module is table}
+    for path in [path for path, style in styles.items() if style in (EMBEDDING, HEAD)]:
+        weights = set(map(id, modules[path].parameters()))
+        sharing = [other for other, module in modules.items() if weights & set(map(id, module.parameters(False)))]
+        if all(_splits_by_vocabulary(modules[other]) for other in [path, *sharing]):
+            styles |= {other: EMBEDDING if isinstance(modules[other], nn.Embedding) else HEAD for other in sharing}
+        else:  # as under a LoRA adapter
+            styles |= dict.fromkeys([path, *sharing], "replicate")
+
+
+def _splits_by_vocabulary(module: nn.Module) -> bool:
+    if isinstance(module, nn.Embedding):
+        return module.max_norm is None and not module.sparse and not module.scale_grad_by_freq
+    return type(module) is nn.Linear
