@@ -24,9 +24,14 @@ class GradientHooks:
     """Calls `seen(name, parameter, gradient)` before any reduction. A tensor that it returns replaces the gradient."""
 
     def __init__(
-        self, model: nn.Module, parameters: Iterable[tuple[str, Tensor]], seen: Callable[[str, Tensor, Tensor], Any]
+        self,
+        model: nn.Module,
+        parameters: Iterable[tuple[str, Tensor]],
+        seen: Callable[[str, Tensor, Tensor], Any],
+        first: bool = False,
     ) -> None:
-        self._seen = seen
+        """`first` is for hooks that are made before all others, and must also run before them."""
+        self._seen, self._first = seen, first
         self._handles: list[RemovableHandle] = []
         self._hooked: dict[str, Tensor] = {}
         self._frozen: dict[str, Tensor] = {}
@@ -59,7 +64,10 @@ class GradientHooks:
                 if self._hooked.get(name) is not parameter and not is_dtensor(parameter):
                     self._hook(name, parameter)
 
-        self._handles.append(unit.register_forward_hook(gathered, prepend=True))  # before FSDP's own reshards
+        if self._first:
+            self._handles.append(unit.register_forward_pre_hook(gathered))
+        else:
+            self._handles.append(unit.register_forward_hook(gathered, prepend=True))  # before FSDP's own reshards
 
     def _hook(self, name: str, parameter: Tensor) -> None:
         if parameter.requires_grad:

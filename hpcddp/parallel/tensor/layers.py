@@ -25,17 +25,21 @@ class RandomStreams:
 
     def __init__(self, index: int, reseed: Callable[[int], None]) -> None:
         self._index, self._reseed = index, reseed
-        self._common: int | None = None  # the seed to go on with
+        self._own = self._common = -1  # the seed of this rank's numbers, and the one to go on with
+
+    def _is_own(self) -> bool:
+        """Asked of the generator, since a recomputation may stop anywhere, and then puts that back."""
+        return torch.initial_seed() == self._own
 
     def own(self, *_: object) -> None:
-        if self._common is None:
+        if not self._is_own():
             seed, self._common = torch.randint(1 << 31, (2,), device="cpu").tolist()
-            self._reseed(seed + self._index)
+            self._own = seed + self._index
+            self._reseed(self._own)
 
     def common(self, *_: object) -> None:
-        if self._common is not None:
+        if self._is_own():
             self._reseed(self._common)
-            self._common = None
 
 
 class Region:

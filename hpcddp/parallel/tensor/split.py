@@ -61,7 +61,7 @@ class TensorSplit:
         """Call once the parameters are final, and before anything else watches their gradients."""
         model, raw_names = self._model, {plain_name(name): name for name in self._sums.names}
         partial = [(raw, model.parameters[name]) for name, raw in raw_names.items() if name in model.parameters]
-        self._hooks = GradientHooks(model.root, partial, self._sums.complete)
+        self._hooks = GradientHooks(model.root, partial, self._sums.complete, first=True)
 
     def verify(self, inputs: Any) -> None:
         """Call with the first batch's inputs."""
