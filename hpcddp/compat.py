@@ -57,6 +57,18 @@ def swap_tensors(one: Tensor, other: Tensor) -> None:
         torch.utils.swap_tensors(one, other)
 
 
+def tensor_without_storage(
+    kind: type, shape: Any, stride: Any, offset: int, dtype: torch.dtype, device: torch.device | str
+) -> Any:
+    """An instance of a subclass that handles every operator itself."""
+    return Tensor._make_wrapper_subclass(kind, shape, stride, offset, dtype=dtype, device=torch.device(device))
+
+
+def set_data(tensor: Tensor, values: Tensor) -> None:
+    """`tensor.data = values`, past any property that overrides it."""
+    vars(torch._C.TensorBase)["data"].__set__(tensor, values)
+
+
 def gradient_hooks(parameter: Tensor) -> tuple[Hooks | None, Hooks | None]:
     """The live tables of `register_hook` and of `register_post_accumulate_grad_hook`."""
     return parameter._backward_hooks, parameter._post_accumulate_grad_hooks

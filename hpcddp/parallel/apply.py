@@ -18,7 +18,7 @@ from hpcddp.parallel.recompute import checkpoint_activations
 from hpcddp.parallel.replicate import replicate
 from hpcddp.parallel.stages import LayersFunction, cut_stages
 from hpcddp.parallel.tensor.split import PlanFunction, TensorSplit
-from hpcddp.parallel.weights import FirstRankWeights, allocate_weights, copy_from_first, place_buffers, place_replica
+from hpcddp.parallel.weights import InitialWeights, allocate_weights, copy_from_first, place_buffers, place_replica
 from hpcddp.parallel.zero import ZeroOptimizer
 from hpcddp.parallel.zero_rows import RowReduceScatter, RowShardedOptimizer
 from hpcddp.world import World
@@ -49,19 +49,21 @@ def split_model(
     sharded, staged = config.strategy == "fsdp", config.strategy == "pipeline" or config.stage_count(mesh.size) > 1
     replicated = not (sharded or staged or mesh.tensor > 1)
     backend.tune_allocator(low_memory=not replicated)
-    module = build_model(
+    initial = build_model(
         world.job, source, replicated, lambda built: check_memory(built, optimizer, config, mesh, backend.capacity())
     )
+    module = initial.module
     model = ParallelModel(world, module, config, mesh)
+    model.sources = initial.sources
     together(lambda: _validate(model, replicated))
     backend.prepare_model(module)
     copy_from_first(model.channel, model.buffers())
     if sharded and not backend.has_dtensor:
         from hpcddp.parallel.xla_fsdp import shard_on_xla
 
-        return Split(model, *shard_on_xla(model, optimizer))
+        return Split(model, *shard_on_xla(model, optimizer, InitialWeights(model, initial.pending)))
 
-    weights = None if replicated else FirstRankWeights(model)
+    weights = None if replicated else InitialWeights(model, initial.pending)
     tensor = TensorSplit(model, tensor_plan) if mesh.tensor > 1 else None
     if staged:
         together(lambda: cut_stages(model, layers))

@@ -1,22 +1,52 @@
 """Building a model without exhausting the node."""
 
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from hpcddp.backends.base import host_memory
-from hpcddp.compat import own_parameters
+from hpcddp.compat import own_parameters, plain_name
 from hpcddp.errors import UsageError, counted, format_bytes
 from hpcddp.launch.job import Job
 from hpcddp.launch.logs import log
-from hpcddp.parallel.weights import to_meta
+from hpcddp.parallel.loading.deferral import Deferral, Pending
+from hpcddp.parallel.loading.deferred import Deferred
+from hpcddp.parallel.loading.sources import common_sources
+from hpcddp.parallel.weights import replace_values, to_meta
+from hpcddp.storage.safetensors import StoredWeight
 
 _TRIAL_BYTES = 1 << 30
 ModelFactory = Callable[[], nn.Module]
+
+
+@dataclass
+class Built:
+    """A model, and where the weights that it has on the meta device will come from."""
+
+    module: nn.Module
+    pending: dict[str, Pending] = field(default_factory=dict)
+    sources: dict[str, StoredWeight] = field(default_factory=dict)
+    notice: str | None = None  # why this rank has more of a split model than its slices
+
+    @property
+    def present(self) -> dict[str, nn.Parameter]:
+        """The parameters that are not pending."""
+        named = ((plain_name(name), parameter) for name, parameter in self.module.named_parameters())
+        return {name: parameter for name, parameter in named if name not in self.pending}
+
+    @property
+    def present_bytes(self) -> int:
+        return sum(parameter.nbytes for parameter in self.present.values())
+
+    @property
+    def lacks_weights(self) -> bool:
+        return any(parameter.is_meta for parameter in self.present.values())
 
 
 @contextmanager
@@ -36,6 +66,8 @@ def init_on_meta(budget: int) -> Iterator[set[int]]:
     def register(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
         nonlocal spent
         if parameter is None or parameter.is_meta or id(parameter) in seen or nn.parameter.is_lazy(parameter):
+            return
+        if isinstance(parameter, Deferred):
             return
         spent += parameter.nbytes
         replaced = own_parameters(module).get(name)
@@ -61,27 +93,34 @@ def init_on_meta(budget: int) -> Iterator[set[int]]:
 
 def build_model(
     job: Job, model: nn.Module | ModelFactory, replicated: bool, check_size: Callable[[nn.Module], None]
-) -> nn.Module:
-    """The model, with real weights on rank 0 and, if `replicated`, on all ranks. Every rank must call it.
+) -> Built:
+    """The model, with real weights on all ranks if `replicated`. Else rank 0 has those that are not pending.
 
     A large model is built twice: on the meta device, for `check_size`, and then with its weights.
+    Every rank must call it.
     """
     builders = job.topology.machine_ranks if replicated else 1
     whole_here = job.rank == 0 or replicated
     usable, generator = int(0.9 * host_memory()), torch.get_rng_state()
     room, share = usable // builders, usable // job.topology.machine_ranks
-    budget = min(room, _TRIAL_BYTES) if whole_here else 0
-    built = model if isinstance(model, nn.Module) else _first_build(job, model, budget, share)
-    job.channel.together(lambda: _check_model(built))
-    job.channel.together(lambda: check_size(built))
-    weights = _weight_bytes(built)
-    if not isinstance(model, nn.Module) and whole_here and _is_on_meta(built) and weights <= room:
-        torch.set_rng_state(generator)
+
+    def build(factory: ModelFactory, budgets: Sequence[int]) -> Built:
         with job.progress.long("building the model"):
-            built = model()
+            torch.set_rng_state(generator)
+            return build_here(factory, budgets, whole_here, replicated)
+
+    if isinstance(model, nn.Module):
+        built = Built(model)
+    else:
+        built = job.channel.together(lambda: build(model, (min(room, _TRIAL_BYTES) if whole_here else 0, share)))
+    job.channel.together(lambda: _check_model(built.module))
+    job.channel.together(lambda: check_size(built.module))
+    weights = _weight_bytes(built.module) if replicated else built.present_bytes
+    if not isinstance(model, nn.Module) and whole_here and built.lacks_weights and weights <= room:
+        built = build(model, [sys.maxsize])
 
     def check_built() -> None:
-        if whole_here and _is_on_meta(built):
+        if whole_here and (built.lacks_weights or (built.pending and weights > room)):
             raise UsageError(
                 f"the model's weights ({format_bytes(weights)}) are on the meta device, or too large for "
                 f"{counted(builders, 'rank')} to build in this node's {format_bytes(host_memory())} of host memory. "
@@ -89,44 +128,84 @@ def build_model(
             )
 
     job.channel.together(check_built)
-    signature = [(name, tuple(item.shape), item.dtype, item.requires_grad) for name, item in _named_tensors(built)]
+    signature = [
+        (name, tuple(item.shape), item.dtype, item.requires_grad) for name, item in _named_tensors(built.module)
+    ]
     expected = job.channel.broadcast(signature)
     job.channel.together(lambda: _check_same(signature, expected))
+    built.sources = common_sources(job.channel, built.pending)
+    if replicated:
+        job.channel.together(lambda: _load_pending(job, built))
+    elif notices := [notice for notice in job.channel.gather(built.notice) if notice]:
+        log.info(notices[-1])  # what other ranks hold matters more than what rank 0 does
     return built
 
 
-def _first_build(job: Job, factory: ModelFactory, budget: int, share: int) -> nn.Module:
-    """A constructor that reads its weights' values fails on the meta device, so it gets the rank's share of memory."""
-    generator = torch.get_rng_state()
+def _load_pending(job: Job, built: Built) -> None:
+    for name, parameter in built.module.named_parameters():
+        if plain_name(name) in built.pending:
+            job.progress.mark("reading the model's weights")
+            replace_values(parameter, built.pending.pop(plain_name(name)).values())
 
-    def build() -> tuple[nn.Module, bool]:
-        for allowed in (budget, share):
+
+def build_here(factory: ModelFactory, budgets: Sequence[int], whole_here: bool, replicated: bool = False) -> Built:
+    """This rank's model, with as few values in memory as the factory allows.
+
+    A constructor that reads its weights' values fails on the meta device, so it gets the next budget. One that cannot
+    do with deferred tensors gets plain ones, which also shows whether an error is its own.
+    """
+    generator, notice = torch.get_rng_state(), None
+    for values in ["kept", "plain"] if whole_here else ["dropped", "kept", "plain"]:
+        for budget in budgets:
             torch.set_rng_state(generator)
+            deferral = Deferral(keeps=values == "kept", redraws=whole_here and not replicated)
             try:
-                with init_on_meta(allowed) as moved:
-                    return factory(), allowed != budget
-            except (RuntimeError, TypeError) as error:
+                with nullcontext() if values == "plain" else deferral, init_on_meta(budget) as moved:
+                    built = Built(factory())
+                if values == "plain" or not isinstance(built.module, nn.Module):
+                    return replace(built, notice=notice)
+                built.pending = deferral.settle(built.module)
+                if whole_here or deferral.scope.keeps or deferral.changed or budget != budgets[0]:
+                    built.notice = _notice(built, deferral, whole_here)
+                return built
+            except Exception as error:
+                if not (isinstance(error, RuntimeError | TypeError) or deferral.scope.failure):
+                    raise
                 failure = error
             if not moved:
                 break
-        with suppress(RuntimeError, TypeError), torch.device("meta"):  # perhaps one weight could not be allocated
-            outline = factory()
-            if _weight_bytes(outline) > share:
-                return outline, False
-        if not moved:
-            raise failure
-        reason = str(failure).partition("\n")[0]
-        raise UsageError(
-            f"building the model fails while its weights are on the meta device ({reason}), so every rank must build "
-            f"it whole, and it is larger than a rank's {format_bytes(share)} of host memory. Skip that code for a "
-            "weight whose is_meta is true."
-        ) from failure
+        if not deferral.scope.used:
+            break
+        notice = f"the model cannot be built without its weights ({_first_line(failure)}), so every rank loads it whole"
+    with suppress(RuntimeError, TypeError), torch.device("meta"):  # perhaps one weight could not be allocated
+        outline = factory()
+        if _weight_bytes(outline) > budgets[-1]:
+            return Built(outline)
+    if not moved:
+        raise failure
+    raise UsageError(
+        f"building the model fails while its weights are on the meta device ({_first_line(failure)}), so every rank "
+        f"must build it whole, and it is larger than a rank's {format_bytes(budgets[-1])} of host memory. Skip that "
+        "code for a weight whose is_meta is true."
+    ) from failure
 
-    with job.progress.long("building the model"):
-        model, whole = job.channel.together(build)
-    if job.channel.any(whole and not budget):
-        log.info("building the model reads its weights' values, so every rank builds it whole before it is split")
-    return model
+
+def _notice(built: Built, deferral: Deferral, first_rank: bool) -> str | None:
+    if not deferral.loads and not first_rank:
+        return "building the model reads its weights' values, so every rank builds it whole before it is split"
+    total = _weight_bytes(built.module)
+    if not (deferral.changed or (deferral.loads and built.present_bytes > total // 2)):
+        return None  # adapters and a new head are not worth a line
+    example = (deferral.changed or list(built.present))[0]
+    return (
+        f"{'rank 0' if first_rank else 'every rank'} holds {format_bytes(built.present_bytes)} of the model's "
+        f"{format_bytes(total)} before it is split: weights such as {example} are computed while it is built, or are "
+        "in no safetensors file"
+    )
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]
 
 
 def _named_tensors(model: nn.Module) -> list[tuple[str, Tensor]]:
@@ -135,10 +214,6 @@ def _named_tensors(model: nn.Module) -> list[tuple[str, Tensor]]:
 
 def _weight_bytes(model: nn.Module) -> int:
     return sum(parameter.nbytes for parameter in model.parameters())
-
-
-def _is_on_meta(model: nn.Module) -> bool:
-    return any(parameter.is_meta for parameter in model.parameters())
 
 
 def _check_same(own: Sequence[object], expected: Sequence[object]) -> None:

@@ -8,7 +8,9 @@ from torch import Tensor, nn
 
 from hpcddp.compat import attach_gradient_hooks, own_buffers, plain_name, swap_tensors
 from hpcddp.launch.channel import Channel
+from hpcddp.parallel.loading.deferral import Pending
 from hpcddp.parallel.model import ParallelModel
+from hpcddp.storage.safetensors import read_slice
 from hpcddp.tensors.host import as_array, to_host
 from hpcddp.tensors.placement import LocalTensor
 
@@ -20,20 +22,39 @@ class WeightSource(Protocol):
         """Fill this rank's parts. Every rank must call it."""
 
 
-class FirstRankWeights:
-    """Rank 0's values, sent a tensor at a time. Making it moves the model's parameters to the meta device."""
+class InitialWeights:
+    """Each rank reads its slices of what a file has. Rank 0 sends the rest, a tensor at a time.
 
-    def __init__(self, model: ParallelModel) -> None:
-        self._job = model.job
+    Making it moves the model's parameters to the meta device.
+    """
+
+    def __init__(self, model: ParallelModel, pending: dict[str, Pending]) -> None:
+        self._job, self._sources, self._pending = model.job, model.sources, pending
         self._values = {name: to_meta(parameter) for name, parameter in model.parameters.items()}
 
     def read_into(self, pieces: Sequence[LocalTensor]) -> None:
         held = {piece.name: piece for piece in pieces}
-        for name in list(self._values):
+        for name in [name for name in self._values if name not in self._sources]:
             self._job.progress.mark("sending each rank its weights")
-            values = from_first(self._job.channel, self._values.pop(name))
+            values = self.take(name)
             if name in held:
                 held[name].assign(held[name].cut(values))
+        self._job.channel.together(lambda: self._read_stored(pieces))
+
+    def take(self, name: str) -> Tensor:
+        """One whole parameter, once. Every rank must call it."""
+        values, pending = self._values.pop(name), self._pending.pop(name, None)
+        if name in self._sources:
+            return read_slice(self._sources[name], dtype=values.dtype)
+        if pending is not None and self._job.rank == 0:
+            values = pending.values()
+        return from_first(self._job.channel, values)
+
+    def _read_stored(self, pieces: Sequence[LocalTensor]) -> None:
+        for piece in pieces:
+            if piece.name in self._sources:
+                self._job.progress.mark("reading the model's weights")
+                piece.assign(piece.cut(self._sources[piece.name]))
 
 
 def to_meta(parameter: Tensor) -> Tensor:

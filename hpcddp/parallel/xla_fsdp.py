@@ -13,7 +13,7 @@ from hpcddp.parallel.gradient_sync import GradientSync
 from hpcddp.parallel.model import ParallelModel
 from hpcddp.parallel.optimizer import OptimizerFactory, RankOptimizer, make_optimizer, rebuilder
 from hpcddp.parallel.recompute import checkpoint_activations
-from hpcddp.parallel.weights import from_first, replace_values, to_meta
+from hpcddp.parallel.weights import InitialWeights, replace_values, to_meta
 from hpcddp.parallel.zero_rows import check_row_sharding
 
 
@@ -24,7 +24,9 @@ class XlaFsdp(GradientSync):
         self.scale(self.model.mesh.data_size / divisor)  # the wrapper left the mean
 
 
-def shard_on_xla(model: ParallelModel, factory: OptimizerFactory) -> tuple[GradientSync, RankOptimizer]:
+def shard_on_xla(
+    model: ParallelModel, factory: OptimizerFactory, weights: InitialWeights
+) -> tuple[GradientSync, RankOptimizer]:
     """Shard, load and place the model, a unit at a time. Every rank must call it."""
     log.warning("fsdp on the xla backend is experimental: AWS lists it as unsupported. Verify with --reference 1.")
     module, mesh = model.module, model.mesh
@@ -48,7 +50,7 @@ def shard_on_xla(model: ParallelModel, factory: OptimizerFactory) -> tuple[Gradi
         own = [parameter for parameter in unit.parameters() if id(parameter) in names]
         for parameter in own:  # one unit at a time is whole on a device
             model.job.progress.mark("sending each rank its shard")
-            replace_values(parameter, from_first(model.channel, to_meta(parameter)))
+            replace_values(parameter, weights.take(names[id(parameter)]))
         if not isinstance(unit.forward, MethodType):  # recomputation has replaced it, and the wrapper wants one
             unit.forward = MethodType(lambda _, *args, _run=unit.forward, **kwargs: _run(*args, **kwargs), unit)
         # A root that kept its whole weights after an evaluation would change the next step's graph, and would

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from hpcddp.errors import UsageError, name_some
+from hpcddp.parallel.loading.deferral import repeatable_initialisation
 from hpcddp.workloads.llm.repository import Repository
 
 
@@ -18,7 +19,8 @@ def build_model(repository: Repository, config: Any, from_scratch: bool) -> nn.M
     config = copy.deepcopy(config)
     settings: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": False}
     if from_scratch:
-        return transformers.AutoModelForCausalLM.from_config(config, **settings).train()
+        with repeatable_initialisation():
+            return transformers.AutoModelForCausalLM.from_config(config, **settings).train()
     if getattr(config, "quantization_config", None):
         raise UsageError(f"{repository.name} is quantized and cannot be trained; give --base-model the original.")
     folder = repository.weights_folder()
