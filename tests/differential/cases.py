@@ -25,18 +25,34 @@ OPTIONS = {
 
 @dataclass(frozen=True)
 class Layout:
-    """How the ranks share the model. Another way to split it is a field here, and a line in each function below."""
+    """How the ranks share the model. Each field is the flag of its name."""
 
     strategy: str
     shard_size: int | None = None
     stages: int | None = None
     pipeline_schedule: str | None = None
+    tensor_parallel: int | None = None
+    sequence_parallel: bool = False
 
     def flags(self):
-        return [f"--{name.replace('_', '-')} {value}" for name, value in vars(self).items() if value is not None]
+        given = {f"--{name.replace('_', '-')}": value for name, value in vars(self).items() if value}
+        return [flag if value is True else f"{flag} {value}" for flag, value in given.items()]
+
+    def further_axes(self):
+        """Those that the strategy does not bring by itself."""
+        axes = vars(self) | {"stages": self.stages and self.strategy != "pipeline"}
+        return [name for name in ("stages", "tensor_parallel", "sequence_parallel") if axes[name]]
+
+    def without(self, names):
+        layout = self
+        if "stages" in names and self.strategy != "pipeline":
+            layout = replace(layout, stages=None, pipeline_schedule=None)
+        if "tensor_parallel" in names:
+            layout = replace(layout, tensor_parallel=None, sequence_parallel=False)
+        return replace(layout, sequence_parallel=False) if "sequence_parallel" in names else layout
 
     def data_ranks(self, ranks):
-        return max(1, ranks // (self.stages or 1))
+        return max(1, ranks // (self.stages or 1) // (self.tensor_parallel or 1))
 
 
 def draw_layout(draw, strategy, ranks, replicas=True):
@@ -49,8 +65,21 @@ def draw_layout(draw, strategy, ranks, replicas=True):
     return Layout(strategy)
 
 
+def add_axes(draw, layout, ranks):
+    """On an even number of ranks, some layouts get tensor parallelism, stages under another strategy, or both."""
+    if ranks % 2 or draw.random() < (0.4 if ranks == 4 else 0.65):
+        return layout
+    if layout.strategy == "pipeline":
+        choices = [(2, 2)] if ranks == 4 else [(layout.stages, None)]
+    else:
+        choices = [(None, 2), (2, None), *([(2, 2), (None, 4), (None, 2), (2, None)] if ranks == 4 else [])]
+    stages, tensor = draw.choice(choices)
+    layout = replace(layout, stages=stages, tensor_parallel=tensor, shard_size=None)
+    return replace(layout, sequence_parallel=bool(tensor) and draw.random() < 0.4)
+
+
 def shapes_the_draw(name):
-    return "one_replica" in TRAITS[name].tags or not TRAITS[name].clashes.isdisjoint(OPTIONS)
+    return "one_replica" in TRAITS[name].tags or not TRAITS[name].clashes.isdisjoint([*OPTIONS, "sequence_parallel"])
 
 
 @dataclass(frozen=True)
@@ -65,6 +94,7 @@ class Case:
     microbatches: int
     batch: int
     held_out: int
+    split_blocks: bool  # whether the model has the layers that tensor parallelism splits
     drawn: tuple[str, ...]  # the traits, before any was dropped
     dropped: tuple[str, ...] = ()
 
@@ -77,7 +107,14 @@ class Case:
     def parts(self):
         """The names that `without` takes, where they would change something."""
         moves = "resume" in self.options and self.resumed_layout != self.layout
-        return [*self.traits, *self.options, *["microbatches"] * (self.microbatches > 1), *["new_layout"] * moves]
+        axes = dict.fromkeys(name for _, layout in self.legs() for name in layout.further_axes())
+        return [
+            *self.traits,
+            *self.options,
+            *axes,
+            *["microbatches"] * (self.microbatches > 1),
+            *["new_layout"] * moves,
+        ]
 
     def without(self, *names):
         return replace(
@@ -85,13 +122,13 @@ class Case:
             traits=tuple(name for name in self.traits if name not in names),
             options=tuple(name for name in self.options if name not in names),
             microbatches=1 if "microbatches" in names else self.microbatches,
-            resumed_layout=self.layout if "new_layout" in names else self.resumed_layout,
+            layout=self.layout.without(names),
+            resumed_layout=(self.layout if "new_layout" in names else self.resumed_layout).without(names),
             dropped=(*self.dropped, *(name for name in self.parts() if name in names)),
         )
 
-    def under(self, strategy):
-        """The same case, wholly under another strategy."""
-        layout = draw_layout(random.Random(self.seed), strategy, self.ranks)
+    def under(self, layout):
+        """The same case, wholly under another layout."""
         moved = replace(self, layout=layout, resumed_layout=layout)
         if layout.data_ranks(self.ranks) == 1:
             return moved
@@ -137,13 +174,19 @@ def draw_case(seed, traits=None):
     if replicas and draw.random() < 0.5:
         resumed_layout = draw_layout(draw, draw.choice(STRATEGIES), ranks)
     microbatches = draw.choice([1, 1, 2, 3, *([layout.stages] * 2 if layout.stages else [])])
+    if replicas:
+        axes, stays = random.Random(f"axes {seed}"), resumed_layout == layout
+        layout = add_axes(axes, layout, ranks)
+        resumed_layout = layout if stays else add_axes(axes, resumed_layout, ranks)
+    clashes = {name for trait in chosen for name in trait.clashes}
     return Case(
         seed=seed,
         ranks=ranks,
         traits=tuple(trait.name for trait in chosen),
-        options=tuple(name for name in options if not any(name in trait.clashes for trait in chosen)),
-        layout=layout,
-        resumed_layout=resumed_layout,
+        options=tuple(name for name in options if name not in clashes),
+        layout=layout.without(clashes),
+        resumed_layout=resumed_layout.without(clashes),
+        split_blocks=bool(layout.tensor_parallel or resumed_layout.tensor_parallel),
         stop_at=draw.choice([1, 2, 3]),
         microbatches=microbatches,
         batch=ranks * microbatches + draw.randrange(6),

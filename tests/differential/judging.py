@@ -10,7 +10,7 @@ import torch
 
 import hpcddp
 from tests.differential import plain_loop
-from tests.differential.cases import STRATEGIES
+from tests.differential.cases import STRATEGIES, Layout
 from tests.differential.running import run_case
 from tests.differential.traits.registry import TRAITS
 from tests.launching import metrics_of
@@ -63,12 +63,22 @@ def compare(case, out):
 
 
 def advised(case, message, refused):
-    """The case as a refusal says to run it, or None if it does not say."""
-    named = re.findall(rf"--strategy ({'|'.join(STRATEGIES)})", message)
-    others = [strategy for strategy in named if strategy != refused]
-    if "recompute" in case.options and re.search(r"(drop|without) --activation-checkpointing", message, re.I):
+    """The case as a refusal of the layout `refused` says to run it, or None if it does not say.
+
+    Further axes stay unless the message says to drop them.
+    """
+    dropped = [name.replace("-", "_") for name in re.findall(r"(?:[Dd]rop|without|or) --([a-z-]+)", message)]
+    if "recompute" in case.options and "activation_checkpointing" in dropped:
         return case.without("recompute")
-    return case.under(others[0]) if others else None
+    kept = refused.without(dropped)
+    for strategy in re.findall(rf"--strategy ({'|'.join(STRATEGIES)})", message):
+        stages = kept.stages if "stages" in kept.further_axes() else None
+        if strategy == "pipeline":
+            stages = max(2, case.ranks // (kept.tensor_parallel or 1))
+        layout = Layout(strategy, None, stages, None, kept.tensor_parallel, kept.sequence_parallel)
+        if (strategy, layout.further_axes()) != (refused.strategy, refused.further_axes()):
+            return case.under(layout)
+    return None
 
 
 def judge(job, case, folder):
@@ -89,11 +99,11 @@ def judge(job, case, folder):
             verdict.fault = f"a refusal that is not one message\n{ending.errors}"
         elif not traits:
             verdict.fault = f"a refusal that names no trait which may be refused\n{message}"
-        elif advised(case, message, strategy) is None:
+        elif advised(case, message, ending.layout) is None:
             verdict.fault = f"a refusal that names no other strategy\n{message}"
         else:
             verdict.refusals.append((strategy, traits[0]))
-            case = advised(case, message, strategy)
+            case = advised(case, message, ending.layout)
             continue
         if verdict.fault and verdict.refusals:
             verdict.fault += f"\nThat was after following the advice of a refusal, to {case}"

@@ -21,7 +21,7 @@ class Expected:
 
 
 def workload_of(case):
-    return Generated(",".join(case.traits), "blocks" in case.options, case.held_out)
+    return Generated(",".join(case.traits), "blocks" in case.options, case.held_out, case.split_blocks)
 
 
 def fresh_model(case):

@@ -52,6 +52,8 @@ def command_line(case, last, layout):
         *layout.flags(),
         *(OPTIONS[name][1] for name in case.options),
     ]
+    if case.split_blocks:
+        words.append("--split-blocks")
     if layout.stages:
         words.append(f"--balance {balance(case, layout.stages)}")
     if "snapshot" not in case.options:

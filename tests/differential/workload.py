@@ -11,10 +11,10 @@ from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
 from tests.differential.traits.hooks import Block
-from tests.differential.traits.registry import TRAITS, WIDTH, Layer, linear
+from tests.differential.traits.registry import TRAITS, WIDTH, Apply, Layer, linear
 
 SAMPLES = 23
-TOKENS = 3
+TOKENS = 4
 
 
 @contextmanager
@@ -27,11 +27,25 @@ def in_float64():
         torch.set_default_dtype(torch.float32)
 
 
+class SplitBlock(nn.Module):
+    """Half a transformer's block: a norm, and the two layers that tensor parallelism splits."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.LayerNorm(WIDTH)
+        layers = {"widen": nn.Linear(WIDTH, 2 * WIDTH), "bend": nn.Tanh(), "narrow": nn.Linear(2 * WIDTH, WIDTH)}
+        self.mlp = nn.Sequential(OrderedDict(layers))
+
+    def forward(self, x):
+        return x + self.mlp(self.norm(x))
+
+
 @dataclass
 class Generated:
     traits: str = ""  # names, with commas
     blocks: bool = False  # wrap each layer in one class, which makes it a unit of sharding and of recomputation
     held_out: int = 7
+    split_blocks: bool = False
     resuming: ClassVar[bool] = False  # no field, since a resume must repeat those
 
     def __post_init__(self):
@@ -56,6 +70,8 @@ class Generated:
                 made = make()
                 for index, layer in enumerate(made if isinstance(made, list) else [made]):
                     layers[f"{name}_{index}"] = layer
+            if self.split_blocks:
+                layers["split"] = Apply(lambda x, first, second: second(first(x)), SplitBlock(), SplitBlock())
             layers |= {"plain": Layer(), "squash": nn.Tanh(), "last": self.last()}
             if self.blocks:
                 layers = {name: Block(layer) for name, layer in layers.items()}
@@ -72,6 +88,11 @@ class Generated:
         for trait in self.of_kind("stepping"):
             trait.apply(optimizer, model)
         return optimizer
+
+    def tensor_plan(self, model):
+        styles = {"widen": "colwise", "narrow": "rowwise"}
+        names = {path: path.rpartition(".")[2] for path, _ in model.named_modules()}
+        return {path: styles[name] for path, name in names.items() if name in styles}
 
     def samples(self, count):
         x = torch.randn(count, TOKENS, WIDTH, dtype=torch.float64, generator=torch.Generator().manual_seed(count))

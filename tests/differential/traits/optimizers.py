@@ -62,7 +62,7 @@ def adagrad(groups):
     return optim.Adagrad(groups, 0.05, lr_decay=0.1, initial_accumulator_value=0.1)
 
 
-@trait("optimizer", refusal="DTensor", tags="dense", clashes="complex odd_shapes")
+@trait("optimizer", refusal="DTensor|slice", tags="dense", clashes="complex odd_shapes")
 def adafactor(groups):
     return optim.Adafactor(groups, 0.02, eps=(EPS, EPS))
 
@@ -97,7 +97,7 @@ class OwnOptimizer(optim.Optimizer):
             self.update(weight, self.state[weight], group["lr"])
 
 
-@trait("optimizer", refusal="DTensor", tags="dense")
+@trait("optimizer", refusal="DTensor|slice", tags="dense")
 class TrustRatio(OwnOptimizer):
     """Needs each whole tensor's norm, as LARS and LAMB do."""
 
