@@ -107,7 +107,8 @@ def restore_optimizer(engine: Engine, saved: State, matches: list[int], keep_lr:
     if has_tensors and not (saved["further_is_whole"] and _steps_everything(engine)):
         raise UsageError(
             f"{type(local).__name__} keeps tensors in a state_dict() of its own form, which cannot be shared out among "
-            "ranks or pieced together. Keep them in its `state`, by parameter, or train and resume with --strategy ddp."
+            "ranks or pieced together. Keep them in its `state`, by parameter, or train and resume with "
+            "--strategy ddp without --stages or --tensor-parallel."
         ).on_every_rank()
     state.clear()
     if saved.get("further"):

@@ -28,7 +28,10 @@ def checked_collectives(model: ParallelModel, all_present: bool = True) -> Itera
             return collective(*args, **kwargs)
         problem = f"the loss or a metric calls torch.distributed.{name} over all ranks"
         if model.mesh.data_size < model.mesh.size:
-            raise UsageError(f"{problem}, and here not each has samples of its own; use --strategy ddp or zero1.")
+            raise UsageError(
+                f"{problem}, and here not each has samples of its own; use --strategy ddp or zero1 without --stages "
+                "or --tensor-parallel."
+            )
         shapes = [tuple(tensor.shape) for tensor in tensors_in((args, kwargs))]
         if not all_present or any(theirs != shapes for theirs in model.channel.allgather(shapes)):
             raise UsageError(

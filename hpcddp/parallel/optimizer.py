@@ -121,7 +121,7 @@ def cannot_join(which: str) -> UsageError:
     """The refusal of optimizer state that has no layout."""
     return UsageError(
         f"optimizer state {which} is not shaped like its sharded parameter, so a checkpoint cannot piece it together; "
-        "use --strategy ddp, or --checkpoint-every off."
+        "use --strategy ddp without --stages or --tensor-parallel, or --checkpoint-every off."
     )
 
 

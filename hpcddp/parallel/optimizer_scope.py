@@ -183,7 +183,7 @@ def _refusal(code: str, name: str, other: str, sliced: bool) -> UsageError:
         )
     return UsageError(
         f"{code} updates {name} from {other} too, as clipping by a global norm does, and each rank steps only some "
-        "of the parameters. Clip with --clip-norm, or use --strategy ddp."
+        "of the parameters. Clip with --clip-norm, or use --strategy ddp without --stages."
     )
 
 

@@ -35,7 +35,8 @@ class RemoteParameter(nn.Parameter):
             weight = next(vars(operand)["hpcddp_name"] for operand in operands if isinstance(operand, cls))
             raise UsageError(
                 f"a layer or the loss uses the weight {weight}, which another pipeline stage holds. Make it an "
-                "attribute of the layer that uses it too (self.weight = other.weight), or use --strategy zero1."
+                "attribute of the layer that uses it too (self.weight = other.weight), or use --strategy zero1 "
+                "without --stages."
             )
         return nn.Parameter.__torch_function__(function, types, args, kwargs or {})
 
@@ -128,7 +129,7 @@ def _side_channel(attribute: Attribute) -> HpcddpError:
     return UsageError(
         f"one pipeline stage's forward() changes the attribute or buffer {'.'.join(attribute).lstrip('.')}, and "
         "another stage's layers or the loss use it, so they would see a stale value. Pass it on in the layer's "
-        "output, or use --strategy ddp."
+        "output, or use --strategy ddp without --stages."
     )
 
 
@@ -138,7 +139,7 @@ def _within_stage(grad: Callable[..., Any], received: Sequence[Tensor]) -> Calla
         if any(tensor is other for tensor in wanted for other in received):
             raise UsageError(
                 "a layer or the loss calls autograd.grad for a tensor from another pipeline stage, where the rest of "
-                "its graph is; use --strategy ddp."
+                "its graph is; use --strategy ddp without --stages."
             )
         return grad(outputs, inputs, *args, **kwargs)
 

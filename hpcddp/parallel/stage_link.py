@@ -17,7 +17,7 @@ from hpcddp.backends.group import Group
 from hpcddp.errors import HpcddpError, UsageError
 from hpcddp.parallel.model import ParallelModel
 
-_FIX = "Move the cut with --balance, or use --strategy zero1."
+_FIX = "Move the cut with --balance, or use --strategy zero1 without --stages."
 
 
 @dataclass

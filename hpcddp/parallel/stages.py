@@ -79,7 +79,7 @@ def _layers(model: nn.Module, layers_of: LayersFunction | None) -> list[nn.Modul
     if layers_of is None and not is_sequential(model):
         raise UsageError(
             f"a pipeline cannot split {type(model).__name__}, which is no plain nn.Sequential. Add a layers(model) "
-            "method that lists the modules in the order that they run, or use --strategy fsdp."
+            "method that lists the modules in the order that they run, or use --strategy fsdp without --stages."
         )
     layers = list(model if layers_of is None else layers_of(model))  # type: ignore[arg-type]
     own = set(map(id, model.parameters()))
@@ -95,7 +95,7 @@ def _layers(model: nn.Module, layers_of: LayersFunction | None) -> list[nn.Modul
         if module not in called and encloses and (forward_hooks(module) or any(backward_hooks(module))):
             raise UsageError(
                 f"{path or 'the model itself'} has a hook, which would never run: a pipeline calls only its layers. "
-                "Move the hook to the first or last layer, or use --strategy ddp."
+                "Move the hook to the first or last layer, or use --strategy ddp without --stages."
             )
     return layers
 

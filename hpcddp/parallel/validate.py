@@ -40,7 +40,7 @@ def check_shared_memory(model: nn.Module) -> None:
             raise UsageError(
                 f"{first} and {second} are two parameters in the same memory, and moving or splitting the model would "
                 "untie them. Tie them as one parameter (b.weight = a.weight), and transpose it in forward() if "
-                "needed; or on the CPU use --strategy ddp."
+                "needed; or on the CPU use --strategy ddp without --stages or --tensor-parallel."
             )
 
 
@@ -57,7 +57,7 @@ def _check_views(model: nn.Module) -> None:
                     raise UsageError(
                         f"{f'{path}.{name}'.lstrip('.')} is in the same memory as {weight}, and moving or splitting "
                         "the model would untie them. Take the view in forward(), or clone() it; or on the CPU use "
-                        "--strategy ddp."
+                        "--strategy ddp without --stages or --tensor-parallel."
                     )
 
 
@@ -78,7 +78,7 @@ def release_derived(model: nn.Module) -> None:
                 raise UsageError(
                     f"{f'{path}.{name}'.lstrip('.')} was computed from a parameter when the model was built, and "
                     "cannot follow it to another rank or device. Compute it in forward(), or detach() it; or on the "
-                    "CPU use --strategy ddp."
+                    "CPU use --strategy ddp without --stages or --tensor-parallel."
                 )
             vars(module)[name] = value.detach()
 
