@@ -249,7 +249,7 @@ class Fsdp(GradientSync):
             ) from error
 
 
-def _failed_on_a_shard(error: RuntimeError) -> bool:
+def _failed_on_a_shard(error: Exception) -> bool:
     """Whether the innermost Python frame had a DTensor in hand. torch may refuse one without a frame of its own."""
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     values = list(frame.f_locals.values())
@@ -278,7 +278,7 @@ class FsdpOptimizer(RankOptimizer):
             ):
                 self.optimizer.step()
         except (RuntimeError, AssertionError) as error:
-            if not compat.raised_by_dtensor(error):
+            if not (compat.raised_by_dtensor(error) or _failed_on_a_shard(error)):
                 raise
             reason = str(error).partition("\n")[0].partition(". ")[0]
             raise UsageError(
