@@ -15,7 +15,7 @@ export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM := 1
 export OMPI_MCA_rmaps_base_oversubscribe := 1
 export PRTE_MCA_rmaps_default_mapping_policy := :oversubscribe
 
-.PHONY: setup run test lint test-differential test-recovery test-kills test-digests test-mpi test-slurm test-xla test-llm test-integrations test-hardware bench clean
+.PHONY: setup run test lint test-differential test-recovery test-kills test-digests test-mpi test-slurm test-xla test-llm test-families test-integrations test-hardware bench clean
 
 setup: $(VENV)/.ready
 
@@ -67,6 +67,9 @@ test-slurm: setup
 
 test-llm: $(VENV)/.ready-llm
 	$(PYTEST) tests/llm $(ARGS)
+
+test-families: $(VENV)/.ready-llm
+	mpiexec -n 2 $(BIN)/python -m tests.llm.sweep $(ARGS)
 
 test-integrations: $(VENV)/.ready-integrations
 	$(PYTEST) tests/integrations $(ARGS)

@@ -1,4 +1,4 @@
-"""Rank 0's work after a mismatch, on simulated digests: the ledger, the vote and the snapshot's plan."""
+"""Rank 0's work after a mismatch, on simulated digests: the digest tables, the vote and the snapshot's plan."""
 
 import json
 import sys

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from hpcddp.attach.watcher import check_parity, watch
     from hpcddp.checkpointing.checkpoints import resume, save_checkpoint
     from hpcddp.engine.engine import Engine
+    from hpcddp.engine.hooks import Hook
     from hpcddp.engine.parallelize import parallelize
     from hpcddp.errors import HpcddpError, ParityError, UsageError
     from hpcddp.storage.weights import load_weights
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "Engine": "engine.engine",
+    "Hook": "engine.hooks",
     "HpcddpError": "errors",
     "ParityError": "errors",
     "UsageError": "errors",
@@ -35,6 +37,7 @@ _HOMES = {
 
 __all__ = [
     "Engine",
+    "Hook",
     "HpcddpError",
     "ParityError",
     "UsageError",

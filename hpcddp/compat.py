@@ -196,7 +196,28 @@ def zero_redundancy_optimizer() -> Any:
     return OfAnyTypes
 
 
-# DistributedDataParallel and FSDP.
+# torch.distributed.
+
+# The classes that a checkpoint's metadata is made of, by module.
+CHECKPOINT_METADATA = {
+    "torch.distributed.checkpoint.metadata": (
+        "Metadata MetadataIndex StorageMeta TensorStorageMetadata BytesStorageMetadata ChunkStorageMetadata "
+        "TensorProperties _MEM_FORMAT_ENCODING"
+    ),
+    "torch.distributed.checkpoint.filesystem": "_StorageInfo",
+    "torch.serialization": "_get_layout",
+    "torch": "Size",
+}
+
+
+def default_store() -> Any:
+    """The store of the default process group."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def import_compiler() -> None:
+    """Import now what the first optimizer would."""
+    import torch._dynamo  # noqa: F401
 
 
 def collectives_run(group: Any) -> int:

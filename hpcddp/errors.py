@@ -51,11 +51,11 @@ class HpcddpError(Exception):
     """A failure that hpcddp explains in one message, without a traceback."""
 
     exit_status = EXIT_CRASH
-    _shared = False
+    is_shared = False  # all ranks raise it together
 
     def on_every_rank(self) -> "HpcddpError":
         """Mark the error as one that all ranks raise together, so that none has to be aborted."""
-        self._shared = True
+        self.is_shared = True
         return self
 
 
@@ -69,7 +69,7 @@ class ParityError(HpcddpError):
     """A check failed. Raised on every rank, with the same `findings`."""
 
     exit_status = EXIT_PARITY
-    _shared = True
+    is_shared = True
 
     def __init__(self, findings: Sequence[Finding], snapshot: str | None = None) -> None:
         super().__init__(findings, snapshot)

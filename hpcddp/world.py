@@ -72,7 +72,9 @@ def join_job(options: Options, launcher: Launcher | None = None) -> Job:
     dist = sys.modules.get("torch.distributed")
     store = None
     if dist is not None and dist.is_initialized():
-        store = dist.distributed_c10d._get_default_store()  # torch offers no public way to it
+        from hpcddp.compat import default_store
+
+        store = default_store()
         launcher = launcher or _launcher_of(dist, store)
     job = start_job(options.interface, options.startup_timeout, store, launcher)
     if job.rank == 0:
@@ -203,7 +205,7 @@ def open_world(job: Job, choice: BackendChoice, options: Options) -> Iterator[Wo
         while world.watches:
             world.watches[-1].__exit__(type(error), error, error.__traceback__)
         # Otherwise peers may be inside a collective, where tearing the group down would hang.
-        if isinstance(error, HpcddpError) and error._shared:
+        if isinstance(error, HpcddpError) and error.is_shared:
             backend.close()
         raise
     job.progress.mark("finished")

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from hpcddp.backends.base import Backend
 from hpcddp.backends.choice import check_supported
+from hpcddp.compat import all_gather_single, reduce_scatter_single
 from hpcddp.config.settings import EngineConfig
 from hpcddp.doctor.table import Row, Timing
 from hpcddp.errors import UsageError, format_bytes
@@ -50,13 +51,13 @@ def _broadcast(backend: Backend) -> Outcome:
 
 def _all_gather(backend: Backend) -> Outcome:
     whole = torch.zeros(backend.job.size * LENGTH).to(backend.device)
-    (getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor)(whole, _own(backend))
+    all_gather_single(whole, _own(backend))
     return whole, _values(range(backend.job.size)).flatten()
 
 
 def _reduce_scatter(backend: Backend) -> Outcome:
     job, part = backend.job, torch.zeros(LENGTH).to(backend.device)
-    (getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor)(part, _own(backend, job.size * LENGTH))
+    reduce_scatter_single(part, _own(backend, job.size * LENGTH))
     return part, _values(range(job.size), job.rank * LENGTH).sum(0)
 
 

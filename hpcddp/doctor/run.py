@@ -84,7 +84,7 @@ def _examine_backend(job: Job, choice: BackendChoice, options: Options, table: T
             row, table.timings = check_collectives(backend)
             table.add(row)
     except HpcddpError as error:
-        if not error._shared:
+        if not error.is_shared:
             raise
         table.add(_backend_failure(str(error), []))
     except Exception as error:  # vendors' runtimes raise whatever they like, and here it is a finding

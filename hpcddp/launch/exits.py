@@ -59,7 +59,7 @@ def report_exit(error: BaseException) -> int:
         print_failure(error)
     else:
         time.sleep(4)
-        if launcher.local_rank == 0 and not getattr(error, "_shared", False):
+        if launcher.local_rank == 0 and not getattr(error, "is_shared", False):
             print_failure(error, f"rank {launcher.rank} on {os.uname().nodename}")
         else:
             time.sleep(1)

@@ -216,7 +216,7 @@ class Job:
 
     def _fail(self, error: BaseException) -> None:
         status, message = exits.exit_status(error), exits.describe(error)[-20_000:]
-        if getattr(error, "_shared", False) or self.size == 1:
+        if getattr(error, "is_shared", False) or self.size == 1:
             if self.rank == 0:
                 self.record_failure(Failure(0, self.host, status, message, everywhere=True))
             exits.mark_settled(error, self.rank == 0)

@@ -45,7 +45,7 @@ class Progress:
 
     def status(self) -> dict[str, Any]:
         """Called from another thread."""
-        frame = sys._current_frames().get(self._thread)
+        frame = sys._current_frames().get(self._thread)  # noqa: SLF001  # documented, despite its name
         stack = [(entry.filename, entry.lineno, entry.name) for entry in traceback.extract_stack(frame)]
         if any(file.endswith(_COMPILER_FILES) for file, _, _ in stack) or _compiler_is_running():
             self._marked = time.monotonic()

@@ -18,19 +18,10 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import LoadPlan, SavePlan, TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
+from hpcddp.compat import CHECKPOINT_METADATA
 from hpcddp.storage.manifest import Damaged
 from hpcddp.tensors.layout import Box, Layout
 from hpcddp.tensors.placement import LocalTensor
-
-_METADATA_CLASSES = {
-    "torch.distributed.checkpoint.metadata": (
-        "Metadata MetadataIndex StorageMeta TensorStorageMetadata BytesStorageMetadata ChunkStorageMetadata "
-        "TensorProperties _MEM_FORMAT_ENCODING"
-    ),
-    "torch.distributed.checkpoint.filesystem": "_StorageInfo",
-    "torch.serialization": "_get_layout",
-    "torch": "Size",
-}
 
 
 def _chunk(box: Box) -> ChunkStorageMetadata:
@@ -81,7 +72,7 @@ class _Unpickler(pickle.Unpickler):
         if module.startswith("pathlib") and name in ("Path", "PosixPath"):  # its module differs between Pythons
             return PosixPath
         is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
-        if not is_dtype and name not in _METADATA_CLASSES.get(module, "").split():
+        if not is_dtype and name not in CHECKPOINT_METADATA.get(module, "").split():
             raise Damaged(f"its .metadata asks for {module}.{name}, which no checkpoint needs and could run code")
         return super().find_class(module, name)
 

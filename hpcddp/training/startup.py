@@ -1,7 +1,6 @@
 """From options to a running trainer. What can be refused is refused before any device opens."""
 
 from collections.abc import Callable
-from importlib import import_module
 from typing import Any
 
 from hpcddp.backends import routing
@@ -71,12 +70,13 @@ def _train(
         )
     with open_world(job, choice, options) as world:
         with importing():
+            from hpcddp.compat import import_compiler
             from hpcddp.training import precompile
             from hpcddp.training.checkpoint_policy import can_checkpoint
             from hpcddp.training.run_plan import check_optimizer_options, make_run_plan, method
             from hpcddp.training.trainer import Trainer
 
-            import_module("torch._dynamo")  # as the first optimizer would
+            import_compiler()
             workload = together(load_workload)
         warn_of_misnamed_methods(type(workload))
         together(lambda: check_optimizer_options(options, workload))

@@ -152,7 +152,7 @@ def test_a_healthy_check_is_one_small_message(world, job, monkeypatch):
         with hpcddp.watch(world, model, optimizer):
             train(model, optimizer, batches(1))
             with monkeypatch.context() as patch:
-                wait = job.channel._wait
+                wait = job.channel._wait  # noqa: SLF001
                 patch.setattr(job.channel, "_wait", lambda request, wait=wait: (messages.append("sent"), wait(request)))
                 total = job.channel.sum
                 patch.setattr(

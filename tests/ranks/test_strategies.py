@@ -277,7 +277,7 @@ def test_compile(command, strategy, monkeypatch):
 
     def backend(graph, inputs):
         graphs.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)  # Inductor's C++ builds take a minute
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)  # noqa: SLF001  # Inductor's C++ is slow
 
     torch.compiler.reset()
     monkeypatch.setattr(torch, "compile", lambda function: compile_(function, backend=backend))

@@ -151,8 +151,8 @@ def _narrow_copy(config: Any, context: int) -> Any:
         try:
             narrow = _narrowed(config, context, narrowness)
             with torch.device("meta"):
-                hollow = AutoModelForCausalLM.from_config(copy.deepcopy(narrow), trust_remote_code=False)
-            if hollow.num_parameters() > _MOST_PARAMETERS:
+                outline = AutoModelForCausalLM.from_config(copy.deepcopy(narrow), trust_remote_code=False)
+            if outline.num_parameters() > _MOST_PARAMETERS:
                 continue
             model = AutoModelForCausalLM.from_config(narrow, dtype=torch.float32, trust_remote_code=False)
             _sees_ahead(model.eval().requires_grad_(False))
