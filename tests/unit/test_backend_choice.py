@@ -130,7 +130,7 @@ def test_auto_never_trains_on_the_cpu_of_a_trainium_node(node, env):
 @pytest.mark.parametrize(
     "product, asked, variables, message",
     [
-        ("trn1.32xlarge", {"strategy": "pipeline"}, {}, "use --strategy zero1, or fsdp"),
+        ("trn1.32xlarge", {"strategy": "pipeline"}, {}, "use --strategy zero1"),
         ("trn1.32xlarge", {"compile": True}, {}, "drop --compile"),
         ("trn1.32xlarge", {"strategy": "fsdp", "shard_size": 2}, {}, "shards over all 4 ranks"),
         ("trn1.32xlarge", {"strategy": "fsdp", "audit": True}, {}, "use --reference 1"),
