@@ -269,6 +269,13 @@ def raised_by_dtensor(error: BaseException) -> bool:
     return any(frame.f_globals.get("__name__", "").startswith("torch.distributed.tensor") for frame, _ in frames)
 
 
+def checkpoint_location(file: str, offset: int, length: int) -> Any:
+    """How torch.distributed.checkpoint's metadata says where a tensor's bytes are."""
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    return _StorageInfo(file, offset, length)
+
+
 def all_gather_single(output: Tensor, own: Tensor, group: Any = None) -> None:
     """Called all_gather_into_tensor before torch 2.13."""
     dist: Any = torch.distributed.distributed_c10d

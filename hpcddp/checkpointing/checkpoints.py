@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ from hpcddp.errors import UsageError, name_some
 from hpcddp.launch.job import Job
 from hpcddp.launch.logs import log
 from hpcddp.runs.folder import writing
+from hpcddp.storage.base_model import BaseModel
 from hpcddp.storage.manifest import NAME, Damaged, Manifest, list_checkpoints, read_manifest, verify_files
 
 if TYPE_CHECKING:
@@ -22,23 +24,32 @@ class Checkpoint:
     path: Path
     manifest: Manifest
 
+    @cached_property
+    def base_model(self) -> BaseModel | None:
+        """The model that holds this checkpoint's frozen weights, if it leaves any out."""
+        base = BaseModel.from_json(self.manifest.get("base_model"))
+        return base if base and base.weights else None
+
     def load(self, engine: "Engine", keep_lr: bool) -> None:
         from hpcddp.checkpointing.state import restore
         from hpcddp.storage.dcp import Reader
 
-        restore(engine, engine.parallel.channel.together(lambda: Reader(self.path)), self.manifest, keep_lr)
+        reader = engine.parallel.channel.together(lambda: Reader(self.path, self.base_model))
+        restore(engine, reader, self.manifest, keep_lr)
 
 
 def verified(job: Job, path: Path) -> Checkpoint:
     """Raises `Damaged` on every rank unless every byte is as it was written."""
-    manifest = job.channel.on_root(lambda: read_manifest(path))
+    found = Checkpoint(path, job.channel.on_root(lambda: read_manifest(path)))
 
     def verify() -> None:
         with job.progress.long("verifying a checkpoint"):
-            verify_files(path, manifest, job.rank, job.size)
+            verify_files(path, found.manifest, job.rank, job.size)
+            if found.base_model is not None:  # of which each node may have its own copy
+                found.base_model.verify(job.topology.local_rank, job.topology.local_size)
 
     job.channel.together(verify)
-    return Checkpoint(path, manifest)
+    return found
 
 
 def newest_good(job: Job, folder: Path) -> Checkpoint | None:

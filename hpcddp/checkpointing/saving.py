@@ -3,18 +3,23 @@
 import secrets
 import shutil
 import time
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from hpcddp.backends.base import host_memory
 from hpcddp.checkpointing import state
 from hpcddp.engine.engine import Engine
+from hpcddp.errors import HpcddpError
 from hpcddp.launch.job import Job
 from hpcddp.runs.folder import cannot_write, step_name, sync_to_disk, writing
 from hpcddp.storage import dcp, manifest
+from hpcddp.storage.base_model import BaseModel
 from hpcddp.tensors.placement import LocalTensor
 
 
@@ -62,16 +67,47 @@ class Saver:
         eval_loss: float | None = None,
         overlap: bool = False,
         entries: dict[str, Any] | None = None,
+        base: BaseModel | None = None,
     ) -> None:
-        """With `overlap`, the state is copied first, so that training may go on until `publish`."""
+        """With `overlap`, what fits in a bounded copy is written while training goes on, until `publish`.
+
+        The weights that `base` refers to are left out.
+        """
         self._job.progress.mark("saving a checkpoint")
         pieces, self._manifest = state.capture(self._engine, split=overlap)
         self._manifest |= {"eval_loss": eval_loss, "extra": extra, **(entries or {})}
+        if base is not None:
+            self._manifest["base_model"] = base.to_json()
+            pieces = [piece for piece in pieces if piece.kind != "weights" or piece.name not in base.weights]
         self._partial = self._folder / f"{step_name(self._engine.steps)}.partial"
         self._job.channel.on_root(self._clear)
-        if overlap or not self._engine.parallel.backend.on_host:  # devices are read from the main thread only
-            pieces = [replace(each, tensor=self._staged(each)) for each in pieces]
-        self._written = self._pool.submit(self._write, pieces)
+        room, now, later = self._staging_limit() if overlap else 0, [], []
+        for piece in pieces:
+            size = piece.tensor.numel() * piece.tensor.element_size()
+            if overlap and size <= room:
+                room -= size
+                later.append(replace(piece, tensor=self._staged(piece)))
+            else:
+                now.append(piece)
+        self._staging = {piece.key: piece.tensor for piece in later if piece.key in self._staging}
+        file = dcp.RankFile(self._partial, self._job.rank)
+        try:
+            with self._job.progress.long("writing a checkpoint"), self._explaining():
+                file.append(now)  # devices are read from the main thread only
+        except HpcddpError as error:  # `publish` tells the other ranks
+            self._written = Future()
+            self._written.set_exception(error)
+        else:
+            self._written = self._pool.submit(self._finish, file, later)
+
+    def _staging_limit(self) -> int:
+        """Bytes of host memory for the copy. On the CPU, a model is split to save that very memory."""
+        model = self._engine.parallel
+        limit = host_memory() // self._job.topology.machine_ranks // 4
+        if not model.backend.on_host or (model.config.strategy == "ddp" and model.mesh.data_size == model.mesh.size):
+            return limit
+        held = sum(piece.tensor.numel() * piece.tensor.element_size() for piece in model.weights())
+        return min(limit, held // 8)
 
     def _staged(self, piece: LocalTensor) -> torch.Tensor:
         """A host copy, in memory that is kept for the next checkpoint: touching fresh pages takes most of the time."""
@@ -88,15 +124,17 @@ class Saver:
             shutil.rmtree(self._partial, ignore_errors=True)
             self._partial.mkdir(parents=True)
 
-    def _write(self, pieces: list[LocalTensor]) -> tuple[Any, dict[str, Any]]:
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
         try:
-            with torch.no_grad():
-                written = dcp.write_tensors(self._partial, self._job.rank, pieces)
-            return written, {
-                name: self._describe(name) for name in {each.storage_data.relative_path for each in written[1]}
-            }
+            yield
         except (OSError, RuntimeError) as error:
             raise cannot_write(self._partial.with_suffix(""), error) from None
+
+    def _finish(self, file: dcp.RankFile, staged: list[LocalTensor]) -> tuple[Any, dict[str, Any]]:
+        with self._explaining():
+            file.append(staged)
+            return file.finish(), {file.path.name: self._describe(file.path.name)}
 
     def _describe(self, name: str) -> dict[str, Any]:
         path = self._partial / name

@@ -14,6 +14,8 @@ from hpcddp.checks.subject import OwnGradients, Subject, buffer_digests
 from hpcddp.engine.engine import Engine
 from hpcddp.engine.hooks import Hook
 from hpcddp.mesh import as_peers
+from hpcddp.parallel.frozen_weights import FrozenWeights
+from hpcddp.storage.base_model import BaseModel
 from hpcddp.tensors.digests import is_finite
 from hpcddp.tensors.layout import Layout
 from hpcddp.tensors.nested import batch_rows, non_finite_rows
@@ -45,7 +47,13 @@ class GradientCapture(Hook):
 
 
 class EngineSubject(Subject):
-    def __init__(self, engine: Engine, audit: bool = False, samples: Callable[[int], list[int]] | None = None) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        audit: bool = False,
+        samples: Callable[[int], list[int]] | None = None,
+        base: BaseModel | None = None,
+    ) -> None:
         """`samples(step)` gives the data set's indices behind this rank's batch, where they are known."""
         self.engine, self._samples = engine, samples
         parallel = self._parallel = engine.parallel
@@ -55,6 +63,7 @@ class EngineSubject(Subject):
         self.initial_buffers = {}
         self._capture = GradientCapture(engine) if audit else None
         self._checked = False
+        self._frozen = None if base is None else FrozenWeights(parallel, base)
 
     def note_buffers(self) -> None:
         """Call before the steps that are to be checked, to learn which buffers they move."""
@@ -71,6 +80,9 @@ class EngineSubject(Subject):
     def final_state(self) -> Iterator[list[LocalTensor]]:
         with self.engine.final_weights():
             yield self.engine.tensors("weights", "buffers", "extra_state")
+
+    def base_model(self) -> BaseModel | None:
+        return None if self._frozen is None else self._frozen.record()
 
     def begin_step(self, checked: bool) -> None:
         self._checked = checked

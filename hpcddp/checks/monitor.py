@@ -201,7 +201,7 @@ class Monitor(Hook):
         digests = self._replicas.digests(self.subject.tensors() + files.local_gradients(self.subject))
         header = files.header(self._record, step, self._facts)
         limit = self._config.snapshot_limit
-        return files.save_snapshot(self._record, digests, self.subject.names, header, findings, limit)
+        return files.save_snapshot(self._record, digests, self.subject, header, findings, limit)
 
     def check_last_step(self) -> None:
         """Check the last update, unless that is done or the weights have been changed since."""

@@ -9,6 +9,7 @@ import torch
 
 from hpcddp.checks.finite import NanEvidence
 from hpcddp.launch.job import Job
+from hpcddp.storage.base_model import BaseModel
 from hpcddp.tensors.digests import digests_of
 from hpcddp.tensors.index import ModelIndex
 from hpcddp.tensors.placement import LocalTensor
@@ -71,6 +72,10 @@ class Subject(ABC):
     def final_state(self) -> Iterator[list[LocalTensor]]:
         """What model.h5 is to hold. Every rank must enter it."""
         yield self.tensors("weights", "buffers")
+
+    def base_model(self) -> BaseModel | None:
+        """The run's base model, with the weights that a file may leave to it. Every rank must call it."""
+        return None
 
     def loss_is_bad(self, checked: bool) -> bool:
         """Whether the step's loss is known not to be finite. Every rank gives the same answer."""

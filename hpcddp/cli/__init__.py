@@ -15,6 +15,7 @@ COMMANDS = {
     "train": "train a workload and check parity (the default)",
     "run": "run an unchanged torchrun-style script with parity checks attached",
     "doctor": "test an allocation before money is spent on it",
+    "export": "write a run's weights as safetensors, or as a Hugging Face model",
     "compare": "compare the ranks of one snapshot, or two runs",
     "report": "write a run's report.html",
     "slurm": "print a batch script",

@@ -157,6 +157,7 @@ class Peers:
             stored = self.addresses[:, column] != NOT_STORED
             # Optimizer state is stored only where it is suspect.
             expected = name.partition("/")[0] in KINDS and table.compared[column] and not self.snapshot.left_out
+            expected = expected and name not in self.snapshot.references
             if not (held[:, column] | stored).any():
                 continue
             if not seen.finite[:, column].all():

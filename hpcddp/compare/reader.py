@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,8 @@ import numpy as np
 import xxhash
 
 from hpcddp.errors import UsageError
-from hpcddp.storage.hdf5 import open_snapshot, unescape, widen
+from hpcddp.storage.base_model import BaseModel, FileTensor, Reference
+from hpcddp.storage.hdf5 import escape, open_snapshot, read_base_model, unescape, widen
 
 KINDS = ("weights", "grads", "buffers")
 
@@ -32,6 +34,7 @@ class Snapshot:
     world_size: int
     left_out: str
     run: dict[str, Any]
+    base_model: BaseModel | None
 
     @property
     def is_model(self) -> bool:
@@ -42,7 +45,34 @@ class Snapshot:
 
     def logical(self) -> dict[str, str]:
         """Where in the file each `kind/name` of the whole model is."""
-        return {f"{kind}/{unescape(link)}": f"{kind}/{link}" for kind in KINDS for link in self.file.get(kind, ())}
+        stored = {f"{kind}/{unescape(link)}": f"{kind}/{link}" for kind in KINDS for link in self.file.get(kind, ())}
+        return {key: f"weights/{escape(key.partition('/')[2])}" for key in self.references} | stored
+
+    @cached_property
+    def references(self) -> dict[str, Reference]:
+        """The weights that the file leaves to its base model, by `weights/name`."""
+        weights = self.base_model.weights.values() if self.base_model else ()
+        return {f"weights/{name}": reference for reference in weights for name in reference.names}
+
+    def tensor(self, key: str, path: str) -> h5py.Dataset:
+        """An entry of `logical`, from the file or from its base model."""
+        if self.base_model is None or key not in self.references:
+            return tensor_at(self.file, path)
+        return _BaseDataset(self.base_model.verified(self.references[key].names[0]), self.references[key].dtype)
+
+
+class _BaseDataset:
+    """A base model's weight, with as much of a dataset's interface as measuring needs."""
+
+    def __init__(self, stored: FileTensor, held_as: str) -> None:
+        self._stored = stored
+        self.shape, self.size = stored.shape, math.prod(stored.shape)
+        self.dtype = np.dtype(stored.numpy_type if held_as == stored.dtype else np.float32)
+        self.attrs = {"dtype": stored.dtype if held_as == stored.dtype else "float32"}
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        slab = self._stored.array()[index]
+        return slab if self.attrs["dtype"] == self._stored.dtype else widen(slab, self._stored.dtype).astype(self.dtype)
 
 
 @dataclass
@@ -80,7 +110,7 @@ def reading(path: Path) -> Iterator[Snapshot]:
             run = dict(json.loads(_text(attrs.get("run", "")) or "{}"))
         except (KeyError, OSError, TypeError, ValueError) as error:
             raise UsageError(f"{path} has missing or damaged root attributes ({error}); use another file.") from None
-        yield Snapshot(path, file, step, world_size, left_out, run)
+        yield Snapshot(path, file, step, world_size, left_out, run, read_base_model(file))
 
 
 @contextmanager

@@ -5,9 +5,10 @@ from pathlib import Path
 import h5py
 
 from hpcddp.checks.replicas.vote import vote
-from hpcddp.compare.reader import Gap, Snapshot, dtype_of, explaining_damage, measure, reading, scan, tensor_at
+from hpcddp.compare.reader import Gap, Snapshot, dtype_of, explaining_damage, measure, reading, scan
 from hpcddp.compare.result import FAILING, Comparison, Entry
 from hpcddp.errors import UsageError, counted
+from hpcddp.storage.base_model import Reference
 from hpcddp.storage.hdf5 import read_tables
 
 # (rtol, atol). Rounding in a sum follows the size of its terms, not of its result, so rtol is a share of the tensor's
@@ -46,9 +47,10 @@ def _compare_tensors(a: Snapshot, b: Snapshot, rtol: float | None, atol: float |
     entries: list[Entry] = []
     measured: list[tuple[Entry, Gap, set[str]]] = []
     for name, path in (in_a | in_b).items():
-        held = {
-            side: tensor_at(one.file, path) for side, one, names in (("A", a, in_a), ("B", b, in_b)) if name in names
-        }
+        if _same_base_weight(a.references.get(name), b.references.get(name)):
+            entries.append(Entry(name, "equal", "the base model's, by digest", 0.0))
+            continue
+        held = {side: one.tensor(name, path) for side, one, names in (("A", a, in_a), ("B", b, in_b)) if name in names}
         bad = [f"{counted(count, 'value')} in {side}" for side, data in held.items() if (count := scan(data, name)[1])]
         if bad:
             entry = Entry(name, "non_finite", " and ".join(bad))
@@ -75,6 +77,12 @@ def _compare_tensors(a: Snapshot, b: Snapshot, rtol: float | None, atol: float |
         if gap.unequal:
             entry.status = "close" if gap.largest <= entry.tolerance else "different"
     return entries
+
+
+def _same_base_weight(first: Reference | None, second: Reference | None) -> bool:
+    if first is None or second is None:
+        return False
+    return (first.xxh3_128, first.shape, first.dtype) == (second.xxh3_128, second.shape, second.dtype)
 
 
 def _defaults(kind: str, dtypes: set[str], precision: str, largest_gradient: float) -> tuple[float, float]:

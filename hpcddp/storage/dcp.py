@@ -5,10 +5,9 @@ needs no process group, which XLA's cannot serve, and can go on in a thread besi
 """
 
 import pickle
-import warnings
 from collections.abc import Sequence
 from pathlib import Path, PosixPath
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -17,9 +16,13 @@ from torch.distributed.checkpoint.default_planner import create_default_global_s
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import LoadPlan, SavePlan, TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+from torch.distributed.checkpoint.storage import WriteResult
 
-from hpcddp.compat import CHECKPOINT_METADATA
+from hpcddp.compat import CHECKPOINT_METADATA, checkpoint_location
+from hpcddp.runs.folder import sync_to_disk
+from hpcddp.storage.base_model import BaseModel
 from hpcddp.storage.manifest import Damaged
+from hpcddp.tensors.host import from_array, to_host
 from hpcddp.tensors.layout import Box, Layout
 from hpcddp.tensors.placement import LocalTensor
 
@@ -28,35 +31,36 @@ def _chunk(box: Box) -> ChunkStorageMetadata:
     return ChunkStorageMetadata(torch.Size(box.offset), torch.Size(box.sizes))
 
 
-class _SavePlanner(dcp.DefaultSavePlanner):
-    def __init__(self, pieces: Sequence[LocalTensor]) -> None:
-        super().__init__()
-        self._boxes = {(piece.key, box.offset): (piece, box) for piece in pieces for box in piece.boxes}
+class RankFile:
+    """One rank's file, filled a tensor at a time. The library's writer would keep every copy until the file ends."""
 
-    def resolve_data(self, write_item: WriteItem) -> Tensor:
-        piece, box = self._boxes[write_item.index.fqn, tuple(write_item.index.offset or ())]
-        return piece.host()[box.local] if len(piece.boxes) == 1 else piece.host()[box.local].clone()
+    def __init__(self, folder: Path, rank: int) -> None:
+        self.path = folder / f"__{rank}_0.distcp"
+        self._items: list[WriteItem] = []
+        self._results: list[WriteResult] = []
 
+    def append(self, pieces: Sequence[LocalTensor]) -> None:
+        with open(self.path, "ab") as file:
+            for piece in pieces:
+                for box in piece.boxes:
+                    if box.first:
+                        self._append_box(file, piece, box)
 
-def write_tensors(folder: Path, rank: int, pieces: Sequence[LocalTensor]) -> tuple[SavePlan, list[Any]]:
-    """Write this rank's file. Returns what `write_metadata` needs to know of it."""
-    warnings.filterwarnings("ignore", "TypedStorage is deprecated", module="torch.distributed.checkpoint")  # torch 2.9
-    items = [
-        WriteItem(
-            MetadataIndex(piece.key, box.offset),
-            WriteItemType.SHARD,
-            tensor_data=TensorWriteData(
-                _chunk(box), TensorProperties(piece.tensor.dtype), torch.Size(piece.whole_shape)
-            ),
-        )
-        for piece in pieces
-        for box in piece.boxes
-        if box.first
-    ]
-    writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
-    writer.set_up_storage_writer(False)
-    plan = writer.prepare_global_plan([SavePlan([])] * rank + [writer.prepare_local_plan(SavePlan(items))])[rank]
-    return plan, writer.write_data(plan, _SavePlanner(pieces)).wait()
+    def _append_box(self, file: BinaryIO, piece: LocalTensor, box: Box) -> None:
+        values = to_host(to_host(piece.tensor)[box.local])
+        if values.untyped_storage().nbytes() != values.nbytes:  # torch.save writes all that a view looks into
+            values = values.clone()
+        start, index = file.tell(), MetadataIndex(piece.key, box.offset)
+        torch.save(values, file)
+        length = file.tell() - start
+        described = TensorWriteData(_chunk(box), TensorProperties(values.dtype), torch.Size(piece.whole_shape))
+        self._items.append(WriteItem(index, WriteItemType.SHARD, tensor_data=described))
+        self._results.append(WriteResult(index, length, checkpoint_location(self.path.name, start, length)))
+
+    def finish(self) -> tuple[SavePlan, list[Any]]:
+        """Put it on disk. Returns what `write_metadata` needs to know of it."""
+        sync_to_disk(self.path)
+        return SavePlan(self._items), self._results
 
 
 def write_metadata(folder: Path, written: Sequence[tuple[SavePlan, list[Any]]]) -> None:
@@ -78,10 +82,15 @@ class _Unpickler(pickle.Unpickler):
 
 
 class Reader(dcp.FileSystemReader):
-    """The library's reader, but for its metadata, which it would unpickle without restriction."""
+    """The library's reader, but for its metadata, which it would unpickle without restriction.
 
-    def __init__(self, folder: Path) -> None:
+    With `base`, which must have been verified, it also gives the weights that the checkpoint leaves to that model.
+    """
+
+    def __init__(self, folder: Path, base: BaseModel | None = None) -> None:
         super().__init__(folder)
+        self._base = base
+        self._references = {f"weights/{name}": reference for name, reference in base.weights.items()} if base else {}
         with open(folder / ".metadata", "rb") as file:
             self.metadata: Metadata = _Unpickler(file).load()
 
@@ -90,12 +99,17 @@ class Reader(dcp.FileSystemReader):
 
     def tensors(self) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
         stored: dict[str, Any] = self.metadata.state_dict_metadata
-        return {key: (tuple(each.size), each.properties.dtype) for key, each in stored.items()}
+        own = {key: (tuple(entry.size), entry.properties.dtype) for key, entry in stored.items()}
+        return own | {key: (tuple(entry.shape), getattr(torch, entry.dtype)) for key, entry in self._references.items()}
 
     def read_into(self, pieces: Sequence[LocalTensor]) -> None:
         """Fill each piece from the stored tensor of its key, however that was sharded."""
         self.set_up_storage_reader(self.metadata, False)
         for piece in pieces:
+            if self._base is not None and piece.key in self._references:
+                source = self._base.tensor(piece.name)
+                piece.assign(piece.cut(from_array(source.array(), source.dtype), piece.tensor.dtype))
+                continue
             stored: Any = self.metadata.state_dict_metadata[piece.key]
             values = torch.empty(piece.sizes, dtype=stored.properties.dtype)
             for box in piece.boxes if values.numel() else ():

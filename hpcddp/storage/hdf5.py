@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from collections.abc import Iterable
@@ -11,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from hpcddp.errors import UsageError, format_bytes
+from hpcddp.storage.base_model import BaseModel
 
 if TYPE_CHECKING:  # every rank needs `Table`, but only one opens files, and h5py takes 3 MB in each
     import h5py
 
-__all__ = ["FORMAT_VERSION", "Table", "escape", "open_snapshot", "read_tables", "unescape", "widen", "write_tables"]
-
-FORMAT_VERSION = 1
+FORMAT_VERSION = 1  # of a file that holds every weight itself
+REFERRING_VERSION = 2  # of one that leaves some to a base model, and which an older reader must not take for whole
 
 _ESCAPES = {"%": "%25", "/": "%2F", "\0": "%00"}
 _WHOLE_NAMES = {".": "%2E", "": "%"}
@@ -99,11 +100,28 @@ def _check_version(path: str | os.PathLike[str], file: h5py.File) -> None:
             f"{path} is HDF5 but not an hpcddp snapshot: it has no valid format_version attribute; "
             "give a snapshot (parity/step-*.h5 in a run's folder) or a model.h5."
         )
-    if version > FORMAT_VERSION:
+    if version > REFERRING_VERSION:
         raise UsageError(
-            f"{path} has snapshot format {version}, newer than the {FORMAT_VERSION} that this release reads; "
+            f"{path} has snapshot format {version}, newer than the {REFERRING_VERSION} that this release reads; "
             "upgrade hpcddp."
         )
+
+
+def write_base_model(file: h5py.File, base: BaseModel) -> None:
+    """Record the base model, and raise the format version if weights are left to it."""
+    _write(file, "base_model", np.frombuffer(json.dumps(base.to_json()).encode(), np.uint8))
+    if base.weights:
+        file.attrs["format_version"] = REFERRING_VERSION
+
+
+def read_base_model(file: h5py.File) -> BaseModel | None:
+    """None for a file that records none."""
+    try:
+        if "base_model" not in file and file.attrs["format_version"] < REFERRING_VERSION:
+            return None
+        return BaseModel.from_json(json.loads(file["base_model"][()].tobytes()))
+    except (KeyError, OSError, RuntimeError, TypeError, ValueError) as error:
+        raise UsageError(f"{file.filename} is damaged ({error}); copy it again, or use another file.") from None
 
 
 def widen(array: np.ndarray, dtype: str) -> np.ndarray:

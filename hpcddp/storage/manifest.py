@@ -13,7 +13,8 @@ import xxhash
 from hpcddp.errors import UsageError
 from hpcddp.runs.folder import sync_to_disk
 
-FORMAT = 2
+FORMAT = 2  # of a checkpoint that holds every weight itself
+REFERRING_FORMAT = 3  # of one that leaves some to a base model, and which an older reader must not take for whole
 NAME = "manifest.json"
 Manifest = dict[str, Any]
 
@@ -38,7 +39,8 @@ def _digest(content: Manifest) -> str:
 
 
 def write_manifest(folder: Path, content: Manifest) -> None:
-    content = json.loads(json.dumps({"format": FORMAT, **content}))
+    version = REFERRING_FORMAT if content.get("base_model", {}).get("weights") else FORMAT
+    content = json.loads(json.dumps({"format": version, **content}))
     (folder / NAME).write_text(json.dumps({**content, "digest": _digest(content)}, indent=1))
     sync_to_disk(folder / NAME)
 
@@ -50,9 +52,10 @@ def read_manifest(folder: Path) -> Manifest:
         raise Damaged(f"its {NAME} cannot be read ({error})") from None
     if content.pop("digest", None) != _digest(content):
         raise Damaged(f"its {NAME} does not match its own digest")
-    if content["format"] > FORMAT:
+    if content["format"] > REFERRING_FORMAT:
         raise UsageError(
-            f"{folder} has checkpoint format {content['format']}, newer than this release's {FORMAT}; upgrade hpcddp."
+            f"{folder} has checkpoint format {content['format']}, newer than this release's {REFERRING_FORMAT}; "
+            "upgrade hpcddp."
         )
     return content
 

@@ -75,9 +75,8 @@ class CheckpointPolicy:
         if not self._options.compare_params and not self._monitor.all_finite():
             log.warning(f"step {self._engine.steps} is not finite, so it gets no checkpoint.")
             return
-        self._saver.begin(
-            {"train": self._run}, eval_loss if eval_loss is None or math.isfinite(eval_loss) else None, overlap
-        )
+        loss = eval_loss if eval_loss is None or math.isfinite(eval_loss) else None
+        self._saver.begin({"train": self._run}, loss, overlap, base=self._monitor.subject.base_model())
         if not overlap:
             self.publish()
 

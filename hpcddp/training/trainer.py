@@ -19,6 +19,7 @@ from hpcddp.errors import EXIT_STOPPED, ParityError, counted
 from hpcddp.launch.logs import log
 from hpcddp.record import Record
 from hpcddp.runs.folder import recorded_environment
+from hpcddp.training.base_model import base_model_of
 from hpcddp.training.checkpoint_policy import CheckpointPolicy
 from hpcddp.training.continuation import go_back_to
 from hpcddp.training.metrics import Listener, MetricsLogger
@@ -63,7 +64,8 @@ class Trainer:
     def _build_monitor(self) -> Monitor:
         run_plan, options = self.run_plan, self.options
         config = CheckConfig.from_options(options)
-        subject = EngineSubject(self.engine, config.audit, samples=lambda step: self.steps.indices(step).tolist())
+        base = base_model_of(self.job, run_plan.workload)
+        subject = EngineSubject(self.engine, config.audit, lambda step: self.steps.indices(step).tolist(), base)
         if config.enabled:
             subject.note_buffers()
         more_checks = []

@@ -186,15 +186,15 @@ def test_keep_spares_the_best_checkpoint(command, monkeypatch):
 
 
 def test_a_full_disk_leaves_earlier_checkpoints_whole(command, job, monkeypatch):
-    write = storage.write_tensors
+    append = storage.RankFile.append
 
-    def filling(folder, rank, pieces):
-        if rank == 2 and "00000004" in folder.name:
-            (folder / "__2_0.distcp").symlink_to("/dev/full")
-        return write(folder, rank, pieces)
+    def filling(file, pieces):
+        if job.rank == 2 and "00000004" in file.path.parent.name and not file.path.exists():
+            file.path.symlink_to("/dev/full")
+        append(file, pieces)
 
     with monkeypatch.context() as patch:
-        patch.setattr(storage, "write_tensors", filling)
+        patch.setattr(storage.RankFile, "append", filling)
         result = command(f"{ODD} --steps 8 --checkpoint-every 2", status=2)
     assert command.output.count(os.strerror(errno.ENOSPC)) == 1 and "rank 2" in result["error"]["message"]
     assert [path.name for path in (command.out / "checkpoints").iterdir()] == ["step-00000002"]

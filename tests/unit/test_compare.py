@@ -102,7 +102,7 @@ class TestFormat:
             assert cause in refusal(path)
         for attrs, cause in (
             ({}, "not an hpcddp"),
-            ({"format_version": 2}, "upgrade"),
+            ({"format_version": 3}, "upgrade"),
             ({"format_version": 1}, "root"),
         ):
             with h5py.File(path, "w") as file:

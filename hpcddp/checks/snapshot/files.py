@@ -16,7 +16,6 @@ from hpcddp.launch.logs import log
 from hpcddp.record import Record
 from hpcddp.runs.folder import step_name, to_json
 from hpcddp.tensors.host import to_host
-from hpcddp.tensors.index import ModelIndex
 from hpcddp.tensors.placement import LocalTensor
 
 
@@ -39,7 +38,7 @@ def local_gradients(subject: Subject) -> list[LocalTensor]:
 def save_snapshot(
     record: Record,
     digests: LocalDigests,
-    names: ModelIndex,
+    subject: Subject,
     attributes: dict[str, Any],
     findings: Sequence[Finding],
     limit: int,
@@ -51,9 +50,9 @@ def save_snapshot(
     suspects = {f"{kind}/{name}" for name in named for kind in ("weights", "grads", "local_grads")}
     suspects.update(finite.not_finite(tables)[0])
     culprits = [rank for finding in findings for rank in finding.ranks]
-    selection = select(tables, vote(tables.tables), suspects, culprits, limit)
+    selection = select(tables, vote(tables.tables), suspects, culprits, limit, subject.base_model())
     relative = f"parity/{step_name(attributes['step'])}.h5"
-    write_snapshot(record.job, record.path / relative, digests.pieces, names, tables, selection, attributes)
+    write_snapshot(record.job, record.path / relative, digests.pieces, subject.names, tables, selection, attributes)
     if selection.left_out:
         log.warning(f"the snapshot is {selection.left_out}.")
     return str(record.shown_path / relative)
@@ -63,4 +62,4 @@ def save_model(record: Record, subject: Subject, attributes: dict[str, Any]) -> 
     """Write model.h5."""
     assert record.path is not None
     with subject.final_state() as tensors:
-        write_model(record.job, record.path / "model.h5", tensors, subject.names, attributes)
+        write_model(record.job, record.path / "model.h5", tensors, subject.names, attributes, subject.base_model())

@@ -1,13 +1,14 @@
 """Which tensors a snapshot stores, and from which ranks, within its size limit."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from hpcddp.checks.replicas.tables import DigestTables
 from hpcddp.checks.replicas.vote import Disagreement, group_labels
 from hpcddp.errors import counted, format_bytes, name_ranks
+from hpcddp.storage.base_model import BaseModel
 from hpcddp.storage.hdf5 import Table
 
 LOGICAL_KINDS = ("weights", "grads", "buffers")
@@ -32,26 +33,37 @@ class Selection:
     copies: list[Copy]
     ranks: list[int]  # those that get a group under /ranks
     left_out: str
+    base: BaseModel | None = None  # has the weights that it refers to, of which there are no copies
 
 
 def select(
-    digest_tables: DigestTables, disagreements: list[Disagreement], suspects: set[str], culprits: list[int], limit: int
+    digest_tables: DigestTables,
+    disagreements: list[Disagreement],
+    suspects: set[str],
+    culprits: list[int],
+    limit: int,
+    base: BaseModel | None = None,
 ) -> Selection:
     """`suspects` are keys beyond those that disagree, such as the tensors that are not finite."""
     suspects = suspects | {key for found in disagreements for key in found.tensors}
+    if base is not None:
+        innocent = {name: found for name, found in base.weights.items() if f"weights/{name}" not in suspects}
+        base = replace(base, weights=innocent)
+    elsewhere = {f"weights/{name}" for name in base.weights} if base else set()
     everyone = sorted({rank for table in digest_tables.tables for rank in table.ranks.tolist()})
     copies: list[Copy] = []
     size = 0
     for number, table in enumerate(digest_tables.tables):
-        for copy in _versions(number, table, _columns(table, suspects), everyone):
+        columns = [column for column in _columns(table, suspects) if table.tensors[column] not in elsewhere]
+        for copy in _versions(number, table, columns, everyone):
             copies.append(copy)
             size += int(digest_tables.sizes[number][copy.column]) + _DATASET_BYTES
             if size > limit:
                 break
         size += len(table.values) * len(table.tensors) * _LINK_BYTES
         if size > limit:
-            return _suspects_only(digest_tables, disagreements, suspects, culprits, limit)
-    return Selection(copies, everyone, "")
+            return replace(_suspects_only(digest_tables, disagreements, suspects, culprits, limit), base=base)
+    return Selection(copies, everyone, "", base)
 
 
 def _columns(table: Table, suspects: set[str]) -> list[int]:

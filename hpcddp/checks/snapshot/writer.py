@@ -14,7 +14,8 @@ from hpcddp.checks.snapshot.selection import LOGICAL_KINDS, Selection
 from hpcddp.errors import HpcddpError
 from hpcddp.launch.job import Job
 from hpcddp.runs.folder import cannot_write, sync_to_disk
-from hpcddp.storage.hdf5 import FORMAT_VERSION, escape, write_tables
+from hpcddp.storage.base_model import BaseModel
+from hpcddp.storage.hdf5 import FORMAT_VERSION, escape, write_base_model, write_tables
 from hpcddp.tensors.host import as_array, dtype_name
 from hpcddp.tensors.index import ModelIndex
 from hpcddp.tensors.placement import LocalTensor
@@ -121,14 +122,25 @@ def _explained(path: Path, error: BaseException) -> HpcddpError:
     )
 
 
-def write_model(job: Job, path: Path, pieces: Sequence[LocalTensor], names: ModelIndex, header: dict[str, Any]) -> None:
-    """Every rank must call it."""
+def write_model(
+    job: Job,
+    path: Path,
+    pieces: Sequence[LocalTensor],
+    names: ModelIndex,
+    header: dict[str, Any],
+    base: BaseModel | None = None,
+) -> None:
+    """Every rank must call it. The weights that `base` refers to are left out."""
+    if base is not None:
+        pieces = [piece for piece in pieces if piece.kind != "weights" or piece.name not in base.weights]
     incoming = stream_logical(job, pieces, ("weights", "buffers", "extra_state"))
 
     def fill(file: h5py.File) -> None:
         writer = _Writer(file, names, ("weights", "buffers"))
         for piece in incoming:
             writer.store_logical(piece)
+        if base is not None:
+            write_base_model(file, base)
 
     _write(job, path, {**header, "left_out": ""}, incoming, fill)
 
@@ -162,6 +174,8 @@ def write_snapshot(
             stored.setdefault(copy.table, {}).setdefault(copy.column, {})[digest] = dataset
         _link_ranks(writer, digest_tables, stored, selection.ranks)
         write_tables(file, tables)
+        if selection.base is not None:
+            write_base_model(file, selection.base)
         hosts = np.array([host.encode() for host in job.topology.hosts])
         file.create_dataset("hosts", data=hosts.astype(h5py.string_dtype("utf-8", hosts.itemsize)), track_times=False)
 

@@ -1,0 +1,83 @@
+"""Which weights to export, and in which form. A run's workload is never imported."""
+
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from hpcddp.errors import UsageError, name_some
+from hpcddp.export.folder import publishing
+from hpcddp.export.safetensors_file import untie, write_safetensors
+from hpcddp.runs.folder import read_config
+from hpcddp.storage.manifest import NAME, Damaged, is_of_train, read_manifest
+from hpcddp.storage.weights import LazyTensor, SavedModel, checkpoints_in, open_weights
+
+_LLM = ("llm", "hpcddp.workloads.llm:Llm", "hpcddp.workloads.llm.workload:Llm")
+
+
+def export(run: Path, out: Path, best: bool = False, merge: bool = False) -> str:
+    """Write the folder `out`, and return a line that says what it holds."""
+    with publishing(out) as folder, open_weights(best_checkpoint(run) if best else run) as saved:
+        fields = _llm_fields(saved)
+        if merge and not (fields and fields.get("lora_rank")):
+            raise UsageError(
+                f"--merge folds in the adapters of --workload llm --lora-rank, and {run} has none; drop it."
+            )
+        if fields is None:
+            _write_state_dict(saved, folder)
+            what = "model.safetensors"
+        else:
+            from hpcddp.export.llm import write_llm
+
+            what = write_llm(saved, fields, folder, merge)
+    loss = saved.manifest and saved.manifest["eval_loss"]
+    score = "" if loss is None else f", held-out loss {loss:.6g}"
+    return f"{out}: {what}, from {saved.path} (step {saved.step}{score})"
+
+
+def best_checkpoint(run: Path) -> Path:
+    """The one with the lowest held-out loss; of equals, the earliest."""
+    if not run.is_dir() or (run / NAME).exists():
+        raise UsageError(f"--best chooses among a run's checkpoints, and {run} is not a run's folder; give that.")
+    losses = {}
+    for path in checkpoints_in(run):
+        try:
+            loss = read_manifest(path)["eval_loss"]
+        except Damaged as error:
+            raise UsageError(f"{path} may be the best, but {error}; name a checkpoint, without --best.") from None
+        if loss is not None:
+            losses[path] = loss
+    if not losses:
+        raise UsageError(
+            f"no checkpoint in {run} has a held-out loss; drop --best, or train with held-out data and with "
+            "--checkpoint-every a multiple of --eval-every."
+        )
+    return min(losses, key=losses.__getitem__)
+
+
+def _llm_fields(saved: SavedModel) -> dict[str, Any] | None:
+    """The workload's options, if it is the built-in llm."""
+    if saved.manifest is not None:
+        run = saved.manifest["extra"]["train"] if is_of_train(saved.manifest) else None
+        return run["fields"] if run and run["options"]["workload"] in _LLM else None
+    folder = saved.path.absolute().parent
+    config = read_config(folder.parent if folder.name == "parity" else folder)
+    if config is None and saved.base_model is not None:
+        raise UsageError(
+            f"{saved.path} needs its run's config.json to be exported; give the run's folder or a checkpoint."
+        )
+    if config and config["command"] == "train" and config["options"]["workload"] in _LLM:
+        return dict(config["workload"])
+    return None
+
+
+def _write_state_dict(saved: SavedModel, folder: Path) -> None:
+    """Tied tensors are stored as `safetensors.torch.save_model` stores them."""
+    others = [key for key, value in saved.extra_state.items() if not isinstance(value, Tensor)]
+    if others:
+        raise UsageError(
+            f"safetensors holds only tensors, and the model's state has {name_some(others, 3)}; take it with "
+            "hpcddp.load_weights, and save it with torch.save."
+        )
+    extra = {key: LazyTensor(tuple(value.shape), value.dtype, value.detach) for key, value in saved.extra_state.items()}
+    write_safetensors(folder / "model.safetensors", *untie(saved.tensors | extra))
