@@ -15,7 +15,7 @@ from hpcddp.engine.user_collectives import checked_collectives
 from hpcddp.errors import UsageError
 from hpcddp.launch.logs import log
 from hpcddp.parallel.model import ParallelModel
-from hpcddp.parallel.tensor.vocabulary import whole_logits
+from hpcddp.parallel.tensor.vocabulary import SplitLogits, whole_logits
 from hpcddp.tensors.nested import batch_rows, map_leaves, take_rows, tensors_in
 
 Loss = Callable[[Any, Any], Any]
@@ -61,6 +61,10 @@ def evaluate(
     def score(turn: _Turn) -> None:
         with backend.autocast(model.config.precision):
             output = predict(backend.to_device(turn.inputs))
+            if backend.lazy and metrics is None and any(isinstance(out, SplitLogits) for out in tensors_in(output)):
+                for name, metric in _measure_on_device(model, output, turn, loss).items():
+                    sums[name].add(metric)
+                return
             if backend.lazy:  # the padding is cut off on the host, where a new shape costs no compilation
                 output = whole_logits(output)
                 backend.end_step()
@@ -107,6 +111,25 @@ def _measure(output: Any, target: Any, rows: int, loss: Loss, metrics: Metrics |
         if all(tensor.dim() == 0 or len(tensor) < rows for tensor in tensors_in(halves)):
             _try_weights(found, means, halves, loss, metrics)
     return found
+
+
+def _measure_on_device(model: ParallelModel, output: Any, turn: _Turn, loss: Loss) -> dict[str, _Metric]:
+    """On XLA, for logits that are split because whole ones would fill the device and the host.
+
+    The loss has collectives, so each rank computes it for every rank's number of rows, and all trace one graph.
+    """
+    backend, losses = model.backend, {}
+    backend.end_step()  # a short batch then compiles only its loss anew
+    have = batch_rows(turn.inputs, turn.target)
+    for rows in sorted(set(turn.all_rows) - {0}):
+        target = backend.to_device(take_rows(turn.target, have, torch.arange(rows) % have))
+        with checked_collectives(model):
+            losses[rows] = loss_sum_and_count(loss(take_rows(output, turn.width, slice(rows)), target), rows)
+    backend.end_step()
+    if not turn.rows:
+        return {}
+    total, count = map_leaves(torch.Tensor.cpu, losses[turn.rows])
+    return {"loss": _exact(float(total), float(count)), "samples": _exact(turn.rows, 1)}
 
 
 def _exact(total: float, count: float) -> _Metric:
