@@ -15,7 +15,7 @@ export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM := 1
 export OMPI_MCA_rmaps_base_oversubscribe := 1
 export PRTE_MCA_rmaps_default_mapping_policy := :oversubscribe
 
-.PHONY: setup run test lint test-differential test-recovery test-kills test-digests test-mpi test-slurm test-xla test-llm test-families test-integrations test-hardware bench clean
+.PHONY: setup run test lint test-differential test-recovery test-kills test-digests test-mpi test-slurm test-xla test-llm test-families test-integrations test-hardware bench trace-xla clean
 
 setup: $(VENV)/.ready
 
@@ -78,7 +78,7 @@ test-integrations: $(VENV)/.ready-integrations
 $(XLA)/.ready: setup.cfg
 	test -x $(XLA)/bin/python || micromamba create --yes --quiet --prefix $(CURDIR)/$(XLA) --channel conda-forge \
 		python=3.11 pytorch-cpu=2.9.1 pip
-	$(XLA)/bin/python -m pip install --quiet torch_xla==2.9.0 --editable '.[test]'
+	$(XLA)/bin/python -m pip install --quiet torch_xla==2.9.0 --editable '.[test,llm]'
 	touch $@
 
 # hpcddp keeps functionalization on. Neuron's own default is off, which changes how views and in-place updates are traced.
@@ -95,6 +95,9 @@ test-hardware:
 
 bench: $(VENV)/.ready-bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+trace-xla: $(XLA)/.ready
+	LD_LIBRARY_PATH=$(CURDIR)/$(XLA)/lib $(XLA)/bin/python -m benchmarks.trace_xla $(ARGS)
 
 clean:
 	rm -rf .venv .venv-* build *.egg-info

@@ -136,3 +136,19 @@ def test_two_devices_reduce_each_gradient_once_and_match_the_oracle(two_devices,
 def test_zero1_sends_all_of_a_small_model_in_one_bucket(two_devices, workload):
     kinds = [kind for kind, _ in two_devices[f"zero1 {workload}"]["collectives"]]
     assert (kinds.count("reduce-scatter"), kinds.count("all-gather")) == (1, 1)
+
+
+@pytest.fixture(scope="module")
+def four_devices(tmp_path_factory):
+    return seen(launch("four_devices", cwd=tmp_path_factory.mktemp("four_devices"), **devices(4)))
+
+
+@pytest.mark.parametrize("layout, tolerance", [("2 x 2", 1e-5), ("4", 1e-5), ("bf16", 3e-2)])
+def test_a_llama_split_by_tensors_matches_transformers_and_compiles_in_two_steps(four_devices, layout, tolerance):
+    found, plain = four_devices[layout], four_devices["plain"]
+    assert min(plain["history"][1::2]) > 1, "the clipping must bite"
+    assert found["weights_gap"] < tolerance / 10
+    assert found["history"] == pytest.approx(plain["history"], rel=tolerance)
+    assert found["evaluation"] == pytest.approx(plain["evaluation"], rel=tolerance)
+    assert len(set(found["compilations"][1:])) == 1
+    assert four_devices["fallbacks"] == []

@@ -154,9 +154,9 @@ def count(metric):
     return (metrics.metric_data(metric) or [0])[0]
 
 
-@every_strategy
-def test_a_step_is_one_execution_of_a_graph_that_is_already_compiled(train, monkeypatch, strategy):
-    """From the start of one step to that of the next, so with checks, logging and a changing learning rate."""
+@pytest.fixture
+def marks(monkeypatch):
+    """The compilations and executions so far, at the start of each step."""
     marks, take_step = [], Trainer.take_step
 
     def marked(*args, **kwargs):
@@ -165,6 +165,12 @@ def test_a_step_is_one_execution_of_a_graph_that_is_already_compiled(train, monk
 
     monkeypatch.setattr(Trainer, "take_step", marked)
     metrics.clear_counters()
+    return marks
+
+
+@every_strategy
+def test_a_step_is_one_execution_of_a_graph_that_is_already_compiled(train, marks, strategy):
+    """From the start of one step to that of the next, so with checks, logging and a changing learning rate."""
     train(
         f"--workload tests.xla.models:Dropping --strategy {strategy} --steps 12 --optimizer adamw --lr 0.003 "
         f"--schedule cosine --clip-norm 0.1 --parity-every 2 --log-interval 3 --eval-every 7 {audit(strategy)}"
@@ -174,6 +180,23 @@ def test_a_step_is_one_execution_of_a_graph_that_is_already_compiled(train, monk
     assert costs[3:] == [(0, 1)] * 7
     assert evaluated[0] <= 1 and evaluated[1] == 1 + 3, "the short last batch is padded to the shape of the others"
     assert set(metrics.executed_fallback_ops()) <= {"aten::_local_scalar_dense"}
+
+
+def test_the_llm_workload_compiles_in_two_steps_whatever_its_rows_hold(train, marks, tmp_path, monkeypatch):
+    from hpcddp.workloads.llm import Llm
+    from tests.llm import tiny
+
+    monkeypatch.setenv("HPCDDP_CACHE", str(tmp_path / "cache"))
+    base, data = tiny.save_model(tmp_path / "base"), tiny.write_lines(tiny.RECORDS, tmp_path / "data.jsonl")
+    train(
+        f"--workload llm --base-model {base} --data {data} --context 48 --holdout 0.25 --strategy zero1 --steps 5 "
+        f"--batch-size 2 --optimizer sgd {SGD} --clip-norm 0.5"
+    )
+    assert marks[2][0] == marks[4][0]
+    assert set(metrics.executed_fallback_ops()) <= {"aten::_local_scalar_dense"}
+    workload = Llm(base, data, context=48, holdout=0.25)
+    model, last = assert_matches(train, 1e-5, workload, 5, 2, oracle.sgd(), clip=(0.5,))
+    assert last["eval"]["loss"] == pytest.approx(tiny.plain_loss(model.eval(), workload.eval_dataset()), abs=1e-5)
 
 
 @every_strategy
@@ -205,7 +228,7 @@ def test_split_by_sizes_is_right_or_the_run_warns(train):
     [
         ("--strategy pipeline", "cannot run --strategy pipeline"),
         ("--precompile", "--precompile is for the xla backend on Trainium"),
-        ("--strategy zero1 --workload tests.workloads:Unused", "is a scalar, which torch_xla cannot shard"),
+        ("--strategy zero1 --workload tests.workloads:Unused", "is a scalar, which zero1 on XLA cannot shard"),
         ("--strategy fsdp --workload tests.workloads:Odd --double", "takes only float32 weights"),
         ("--strategy zero1 --workload tests.workloads:OwnOptimizer", "the optimizer has a step hook"),
         ("--workload tests.workloads:Fragile --kind memory", "two parameters in the same memory"),
