@@ -43,6 +43,7 @@ def save_files(root):
     file = save("pickled")
     torch.save(load_file(file), file.with_name("pytorch_model.bin"))
     file.unlink()
+    lora(load(root / "llama"), init_lora_weights=False).save_pretrained(root / "adapter")
 
 
 def load(folder, kind=AutoModelForCausalLM, **settings):
@@ -88,6 +89,16 @@ def keep_a_copy(model):
     model.lm_head.weight.zero_()
 
 
+def saved_again(root):
+    with tempfile.TemporaryDirectory() as folder:
+        load(root / "llama").save_pretrained(folder)
+        return load(folder)
+
+
+def with_saved_adapter(root):
+    return peft.PeftModel.from_pretrained(load(root / "llama"), root / "adapter", is_trainable=True)
+
+
 CASES = {
     "plain": lambda root: load(root / "llama"),
     "own_dtype": lambda root: load(root / "llama", dtype="auto"),
@@ -99,11 +110,15 @@ CASES = {
     "prefix_removed": lambda root: load(root / "llama", AutoModel),
     "legacy_keys": lambda root: load(root / "legacy", AutoModel),
     "buffers": lambda root: load(root / "resnet", AutoModel),
+    "placed": lambda root: load(root / "llama", device_map="cpu").to("cpu"),
+    "tried_once": changed(lambda model: model(torch.arange(4)[None]).logits.sum().item()),
     "half": lambda root: load(root / "llama").half(),
     "deep_copy": lambda root: copy.deepcopy(load(root / "llama")),
     "new_head": lambda root: load(root / "llama", AutoModelForSequenceClassification, num_labels=3),
     "other_shape": lambda root: load(root / "llama", vocab_size=330, ignore_mismatched_sizes=True),
     "lora": lambda root: lora(load(root / "llama"), modules_to_save=["lm_head"]),
+    "saved_adapter": with_saved_adapter,
+    "adapter_folder": lambda root: load(root / "adapter"),
     "dora": lambda root: lora(load(root / "llama"), use_dora=True),
     "experts": lambda root: load(root / "experts"),
     "rounded": lambda root: load(root / "sharded").half().float(),
@@ -114,6 +129,8 @@ CASES = {
     "from_scratch": lambda root: Llm(str(root / "llama"), from_scratch=True).model(),
     "from_scratch_tied": lambda root: Llm(str(root / "gpt2"), from_scratch=True).model(),
     "pissa": lambda root: lora(load(root / "llama"), init_lora_weights="pissa"),
+    "merged": lambda root: with_saved_adapter(root).merge_and_unload(),
+    "saved_again": saved_again,
     "resized": changed(lambda model: model.resize_token_embeddings(330), "tied"),
     "noised": changed(lambda model: [weight.add_(torch.randn_like(weight)) for weight in model.parameters()]),
     "changed_and_read": changed(scale_and_read),

@@ -18,7 +18,7 @@ from tests.llm.loading_cases import CASES, plain_model
 NAMES = list(CASES)
 ALL_STORED = NAMES[: NAMES.index("new_head")]
 HELD_BY_RANK_0 = NAMES[NAMES.index("pissa") :]
-HELD_BY_EVERY_RANK = ["changed_and_read", "numpy", "removed_folder"]
+HELD_BY_EVERY_RANK = ["changed_and_read", "numpy", "saved_again", "removed_folder"]
 
 
 @pytest.fixture(scope="module")

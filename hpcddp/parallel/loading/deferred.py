@@ -185,9 +185,9 @@ def _note_write(operator: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
     view, recipe, generator = View.of(tensor), tensor.memory.recipe, None
     if str(operator) in _DRAWS:
         generator = torch.get_rng_state()
-        operator(view.empty("cpu"), *numbers, **kwargs)  # so that later draws are those of a plain build
+        operator(view.empty(), *numbers, **kwargs)  # so that later draws are those of a plain build
     if str(operator) in _OVERWRITES and view == recipe.view:
-        recipe = Recipe(view, lambda: view.empty("cpu"))
+        recipe = Recipe(view, view.empty)
     edit = Edit(view, lambda values: operator(values, *numbers, **kwargs), generator)
     tensor.memory.recipe = replace(recipe, edits=(*recipe.edits, edit), stored=None)
     return tensor

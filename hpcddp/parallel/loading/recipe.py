@@ -1,5 +1,6 @@
 """How to get a tensor's values again, without keeping them."""
 
+import mmap
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -33,9 +34,10 @@ class View(NamedTuple):
         tensor = torch.empty(0, dtype=self.dtype, device=values.device)
         return tensor.set_(values.untyped_storage(), self.offset, self.shape, self.stride)
 
-    def empty(self, device: str) -> Tensor:
-        """A new tensor that lies so."""
-        return self.on(torch.empty(self.extent[1], dtype=torch.uint8, device=device))
+    def empty(self) -> Tensor:
+        """A new tensor that lies so. malloc would keep such blocks, and they would add up to the whole model."""
+        memory = mmap.mmap(-1, max(1, self.extent[1]), flags=mmap.MAP_PRIVATE)
+        return self.on(torch.frombuffer(memory, dtype=torch.uint8))
 
 
 class Edit(NamedTuple):
@@ -59,7 +61,7 @@ class Recipe:
         """All the values, or one view of them."""
         values = self.make()
         if View.of(values) != self.view:
-            values = self.view.empty("cpu").copy_(values)
+            values = self.view.empty().copy_(values)
         for edit in self.edits:
             with torch.random.fork_rng(devices=[]):
                 if edit.generator is not None:
