@@ -114,6 +114,7 @@ def restore_optimizer(engine: Engine, saved: State, matches: list[int], keep_lr:
     if saved.get("further"):
         groups = local.param_groups
         local.load_state_dict(local.state_dict() | saved["further"])
+        groups[:] = local.param_groups  # the new ones, which optimizers inside this one may share
         local.param_groups, local.state = groups, state  # others refer to these
     state.update(saved.get("shared", {}))
     for name, target in optimizer.targets().items():
