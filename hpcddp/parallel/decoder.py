@@ -71,6 +71,9 @@ class DecoderStage(nn.Module):
         self.others = nn.ModuleList([*(decoder.embeddings if first else []), *(decoder.head if last else [])])
         self._model = (model,)  # in a tuple, or it would be a child
         self._call: dict[str, Any] = {"checked": first}
+        self._order = list(range(own.stop))
+        for number in self._order:
+            decoder.blocks[number].register_forward_pre_hook(partial(self._note_call, number))
         if not first:
             for embedding in decoder.embeddings:
                 table = next(module for module in embedding.modules() if isinstance(module, nn.Embedding))
@@ -80,6 +83,9 @@ class DecoderStage(nn.Module):
             self.blocks[0].register_forward_pre_hook(self._take, with_kwargs=True)
         if not last:
             decoder.blocks[own.stop].register_forward_pre_hook(self._give, with_kwargs=True, prepend=True)
+
+    def _note_call(self, number: int, *_: Any) -> None:
+        self._call["blocks"].append(number)
 
     def _embed(self, width: int, dtype: torch.dtype, ids: Tensor, *_: Any, **__: Any) -> Tensor:
         """Not a number, so that it shows if anything but the skipped blocks uses it."""
@@ -96,7 +102,7 @@ class DecoderStage(nn.Module):
         raise _StageDone(args[0] if args else kwargs["hidden_states"])
 
     def forward(self, inputs: Any, received: Tensor | None) -> Any:
-        self._call["received"] = received
+        self._call |= {"received": received, "blocks": []}
         checked, self._call["checked"] = self._call["checked"], True
         try:
             output = call(self._model[0], inputs)
@@ -108,13 +114,15 @@ class DecoderStage(nn.Module):
             raise self._refusal(f"{type(error).__name__}: {error}") from error
         finally:
             self._call["received"] = None
+        if self._call["blocks"] != self._order:
+            raise self._refusal("it does not call each block once and in order")
         if not checked and received is not None and received.isfinite().all() and _has_nan(output):
             raise self._refusal("a later block or the head uses an earlier one's output")
         return output
 
     def _refusal(self, reason: str) -> UsageError:
         name = type(self._model[0]).__name__
-        return UsageError(f"{name} passes more than its hidden states from block to block ({reason}). {_FIX}")
+        return UsageError(f"{name} does more than pass its hidden states from block to block ({reason}). {_FIX}")
 
 
 def _has_nan(output: Any) -> bool:

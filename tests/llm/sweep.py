@@ -19,6 +19,8 @@ LAYOUTS = [{"tensor_parallel": 2}, {"tensor_parallel": 2, "sequence_parallel": T
 SMALL = {"moe_intermediate_size": 16, "num_local_experts": 4, "num_experts": 4, "n_routed_experts": 4}
 SMALL |= {"num_experts_per_tok": 2, "shared_expert_intermediate_size": 16, "n_group": 1, "topk_group": 1}
 SMALL |= {"vocab_size_per_layer_input": families.VOCABULARY, "hidden_size_per_layer_input": 8}
+SMALL |= dict.fromkeys(["qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim", "kv_lora_rank", "q_lora_rank"], 8)
+SMALL |= {"n_shared_experts": 1, "rotary_dim": 4, "mamba_n_heads": 4, "mamba_d_state": 4, "mamba_chunk_size": 4}
 
 
 def with_plans():

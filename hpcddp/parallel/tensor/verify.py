@@ -86,11 +86,15 @@ def verify_plan(outline: nn.Module, plan: TensorPlan, sequence: bool, inputs: An
                 raise _Enough
 
         for parameter in outline.parameters():  # enough to reach each block with its arguments, in no memory
-            replace_values(parameter, torch.full((), 0.01).expand(parameter.shape))
+            replace_values(parameter, torch.full((), 0.01, dtype=_trial_type(parameter)).expand(parameter.shape))
         for path in waiting:
             outline.get_submodule(path).register_forward_pre_hook(partial(intercept, path), with_kwargs=True)
         with suppress(_Enough), torch.no_grad():
             call(outline, inputs)
+
+
+def _trial_type(parameter: Tensor) -> torch.dtype:
+    return torch.promote_types(parameter.dtype, torch.float32) if parameter.is_floating_point() else parameter.dtype
 
 
 def _short_input(model: nn.Module, inputs: Any, degree: int) -> Any:
@@ -116,7 +120,10 @@ def _outcome(model: nn.Module, run: Any) -> dict[str, Tensor | None]:
 def _compare(outline: nn.Module, plan: TensorPlan, sequence: bool, what: str, run: Any) -> None:
     twins = [copy.deepcopy(outline) for _ in range(plan.degree)]
     for parameter in outline.parameters():
-        values = torch.randn(parameter.shape, dtype=torch.promote_types(parameter.dtype, torch.float32))
+        if not (parameter.is_floating_point() or parameter.is_complex()):  # perhaps indices, of which 0 is valid
+            replace_values(parameter, torch.zeros(parameter.shape, dtype=parameter.dtype))
+            continue
+        values = torch.randn(parameter.shape, dtype=_trial_type(parameter))
         replace_values(parameter, values.mul_(values.shape[-1] ** -0.5) if values.dim() > 1 else 1 + values / 10)
     expected = _outcome(outline, run)
     board: dict[int, Tensor] = {}

@@ -52,6 +52,17 @@ def test_stages_need_no_wrapper(world, strategy):
     assert_matches(engine, lambda: expected("gemma2"))
 
 
+def test_a_decoder_that_runs_a_block_twice_is_refused(world):
+    def build():
+        model = builder("llama", num_hidden_layers=4)()
+        model.model.layers[3] = model.model.layers[2]
+        return model
+
+    engine = families.split(world, build, stages=2)
+    with pytest.raises(hpcddp.UsageError, match="does not call each block once and in order"):
+        families.train(engine, 1)
+
+
 @pytest.mark.ranks(8)
 @pytest.mark.parametrize("strategy", ["ddp", "zero1", "fsdp"])
 def test_two_by_two_by_two(world, strategy):
