@@ -93,6 +93,7 @@ class Reader(dcp.FileSystemReader):
         self._references = {f"weights/{name}": reference for name, reference in base.weights.items()} if base else {}
         with open(folder / ".metadata", "rb") as file:
             self.metadata: Metadata = _Unpickler(file).load()
+        self.set_up_storage_reader(self.metadata, False)
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         return self.metadata
@@ -104,26 +105,26 @@ class Reader(dcp.FileSystemReader):
 
     def read_into(self, pieces: Sequence[LocalTensor]) -> None:
         """Fill each piece from the stored tensor of its key, however that was sharded."""
-        self.set_up_storage_reader(self.metadata, False)
         for piece in pieces:
-            if self._base is not None and piece.key in self._references:
-                source = self._base.tensor(piece.name)
-                piece.assign(piece.cut(from_array(source.array(), source.dtype), piece.tensor.dtype))
-                continue
-            stored: Any = self.metadata.state_dict_metadata[piece.key]
-            values = torch.empty(piece.sizes, dtype=stored.properties.dtype)
-            for box in piece.boxes if values.numel() else ():
-                plan = LoadPlan(create_read_items_for_chunk_list(piece.key, stored, [_chunk(box)]))
-                self.read_data(plan, _LoadPlanner(values[box.local])).wait()
-            piece.assign(values)
+            piece.assign(self._read_part(piece))
 
     def read(self, key: str) -> Tensor:
         """One stored tensor, whole."""
         stored: Any = self.metadata.state_dict_metadata[key]
         kind, _, name = key.partition("/")
-        whole = LocalTensor(kind, name, torch.empty(stored.size, dtype=stored.properties.dtype), Layout(()))
-        self.read_into([whole])
-        return whole.tensor
+        outline = torch.empty(stored.size, dtype=stored.properties.dtype, device="meta")
+        return self._read_part(LocalTensor(kind, name, outline, Layout(())))
+
+    def _read_part(self, piece: LocalTensor) -> Tensor:
+        if self._base is not None and piece.key in self._references:
+            source = self._base.tensor(piece.name)
+            return piece.cut(from_array(source.array(), source.dtype), piece.tensor.dtype)
+        stored: Any = self.metadata.state_dict_metadata[piece.key]
+        values = torch.empty(piece.sizes, dtype=stored.properties.dtype)
+        for box in piece.boxes if values.numel() else ():
+            plan = LoadPlan(create_read_items_for_chunk_list(piece.key, stored, [_chunk(box)]))
+            self.read_data(plan, _LoadPlanner(values[box.local])).wait()
+        return values
 
 
 class _LoadPlanner(dcp.DefaultLoadPlanner):

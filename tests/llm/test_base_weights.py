@@ -96,3 +96,20 @@ def test_a_run_that_loses_its_base_model_saves_everything(monkeypatch):
     train(folder, *LORA, "--checkpoint-every", "1")
     assert [stored(path)[0] for path in FILES] == [1, 1, 2]
     assert oracle.largest_gap(hpcddp.load_weights("run"), plain("copy", 3)) < 1e-5
+
+
+def test_a_model_of_the_hub_is_found_by_its_commit_in_another_machines_cache(base, monkeypatch):
+    commit, cache = "c0ffee" + "0" * 34, Path("hub/models--owner--tiny").absolute()
+    shutil.copytree(base, cache / "snapshots" / commit)
+    (cache / "refs").mkdir()
+    (cache / "refs/main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(cache.parent))
+    train("owner/tiny", *LORA)
+    cache.parent.rename("elsewhere")
+    assert f"hf download owner/tiny --revision {commit}" in refusal("export", "run", "out")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", "elsewhere")
+    assert main(["export", "run", "out"]) == 0
+    config = json.loads(Path("out/adapter_config.json").read_text())
+    assert (config["base_model_name_or_path"], config["revision"]) == ("owner/tiny", commit)
+    assert oracle.largest_gap(hpcddp.load_weights("run"), plain(base, 3)) < 1e-5
