@@ -24,8 +24,9 @@ def build_model(repository: Repository, config: Any, from_scratch: bool) -> nn.M
     if getattr(config, "quantization_config", None):
         raise UsageError(f"{repository.name} is quantized and cannot be trained; give --base-model the original.")
     folder = repository.weights_folder()
+    # Left to itself, transformers swaps layers for kernels that it downloads from the Hub and runs.
     return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, config=config, use_safetensors=True, **settings
+        folder, config=config, use_safetensors=True, use_kernels=False, **settings
     ).train()
 
 
