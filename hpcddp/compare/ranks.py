@@ -26,7 +26,10 @@ def compare_ranks(path: Path, rtol: float = 0.0, atol: float = 0.0) -> Compariso
         # The logical copy is the one that users load, so a NaN in it fails even where no rank holds it.
         spoiled = {entry.name for entry in result.tensors if entry.status == "non_finite"}
         for name, place in snapshot.logical().items():
-            if name not in spoiled and (bad := store.scan(store.find("/", place), name)[1]):
+            if name in spoiled or name in snapshot.references:
+                continue
+            bad = store.scan(store.find("/", place), name)[1]
+            if bad:
                 result.tensors = [e for e in result.tensors if e.name != name or e.status in FAILING]
                 result.tensors.append(Entry(name, "non_finite", f"{counted(bad, 'value')} in /{place}"))
         for entry in result.tensors:
