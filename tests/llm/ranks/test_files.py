@@ -16,14 +16,13 @@ from tests.faults.planting import at_step
 from tests.launching import metrics_of
 from tests.llm.tiny import RECORDS, plain_loss, save_model, write_lines
 
-LORA = "--lora-rank 2 --lora-targets qkv_proj"
+LORA = "--lora-rank 2 --lora-targets o_proj"
 
 
 @pytest.fixture
 def flags(job, folder, monkeypatch):
-    """For Phi-3, whose fused weights give each rank several blocks."""
     monkeypatch.setenv("HPCDDP_CACHE", str(folder / "cache"))
-    base = job.channel.on_root(lambda: save_model(folder / "base", "phi3"))
+    base = job.channel.on_root(lambda: save_model(folder / "base", tie_word_embeddings=True))
     data = job.channel.on_root(lambda: write_lines(RECORDS, folder / "data.jsonl"))
     return (
         f"--workload llm --base-model {base} --data {data} --context 64 --holdout 0.25 --global-batch-size 4 "
@@ -40,7 +39,7 @@ def test_lora_resumes_on_other_layouts_without_a_copy_of_the_base_model(command,
                 assert len(file["weights"]) == 4 and all("lora_" in name for name in file["weights"])
             assert main(["compare", str(command.out)]) == 0
     if job.rank == 0:
-        settings = {"context": 64, "holdout": 0.25, "lora_rank": 2, "lora_targets": "qkv_proj"}
+        settings = {"context": 64, "holdout": 0.25, "lora_rank": 2, "lora_targets": "o_proj"}
         workload = Llm(str(folder / "base"), str(folder / "data.jsonl"), **settings)
         model, _ = oracle.train(workload, 3, 4, oracle.sgd(0.1))
         assert oracle.largest_gap(hpcddp.load_weights(command.out), model) < 1e-5
@@ -52,7 +51,7 @@ def test_lora_resumes_on_other_layouts_without_a_copy_of_the_base_model(command,
 @pytest.mark.parametrize(
     "lora, name",
     [
-        ("", "model.layers.1.self_attn.qkv_proj.weight"),  # several blocks
+        ("", "blocks.1.qkv.weight"),  # of gpt, in which each rank has three blocks
         (LORA, "base_model.model.model.layers.1.mlp.down_proj.weight"),  # columns, and frozen
     ],
 )
@@ -62,7 +61,8 @@ def test_a_fault_in_a_shard_is_kept_and_named(command, job, flags, monkeypatch, 
             engine.parallel.weight(name).tensor.data[-1, 1] += 1
 
     at_step(monkeypatch, 1, spoil)
-    command(f"{flags} {lora} --tensor-parallel 2 --steps 1", status=3)
+    workload = f"{flags} {lora}" if lora else f"--workload gpt --data {__file__}"
+    command(f"{workload} --tensor-parallel 2 --steps 1", status=3)
     if job.rank:
         return
     with h5py.File(command.out / "parity/step-00000001.h5") as file:
