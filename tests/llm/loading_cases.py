@@ -1,6 +1,7 @@
 """Ways in which people get a model from its files. Run on ranks, it compares each rank's slices with plain ones."""
 
 import copy
+import gc
 import shutil
 import sys
 import tempfile
@@ -178,6 +179,7 @@ def check_on_ranks(world, root, case, strategy):
 
 
 if __name__ == "__main__":
+    gc.freeze()
     with hpcddp.init() as job:
         for argument in sys.argv[2:]:
             check_on_ranks(job, Path(sys.argv[1]), *argument.split(":"))

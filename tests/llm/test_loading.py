@@ -1,3 +1,4 @@
+import gc
 import sys
 
 import pytest
@@ -25,7 +26,9 @@ HELD_BY_EVERY_RANK = ["changed_and_read", "numpy", "saved_again", "removed_folde
 def files(tmp_path_factory):
     root = tmp_path_factory.mktemp("files")
     loading_cases.save_files(root)
-    return root
+    gc.freeze()  # each build collects garbage, and need not go through transformers' objects
+    yield root
+    gc.unfreeze()
 
 
 def build(case, files, rank):
