@@ -66,6 +66,7 @@ def capture(engine: Engine, split: bool) -> tuple[list[LocalTensor], Manifest]:
         "aliases": model.index.aliases,
         "state_dict_keys": model.index.keys,
         "transient_buffers": sorted(model.index.transient),
+        "sparse_buffers": model.index.sparse,
         "local_buffers": sorted(model.local_buffers),
         "resized_buffers": sorted(set().union(*model.channel.gather(resized))),
         "optimizer": {

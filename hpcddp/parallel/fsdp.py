@@ -3,14 +3,13 @@
 import traceback
 from collections import Counter, defaultdict
 from contextlib import nullcontext
-from functools import cached_property, partial
-from typing import Any, NoReturn
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
-from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
 from hpcddp import compat
@@ -18,6 +17,7 @@ from hpcddp.errors import UsageError
 from hpcddp.mesh import as_peers
 from hpcddp.parallel.blocks import sharding_units
 from hpcddp.parallel.buckets import make_buckets
+from hpcddp.parallel.fsdp_guard import FsdpGuard, refuse
 from hpcddp.parallel.gradient_sync import GradientSync
 from hpcddp.parallel.model import ParallelModel
 from hpcddp.parallel.module_state import copy_constants_from_first
@@ -25,7 +25,6 @@ from hpcddp.parallel.optimizer import RankOptimizer, is_torch_class
 from hpcddp.parallel.sparse import sparse_weights
 from hpcddp.tensors.nested import map_leaves, tensors_in
 
-_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _TO_PYTHON = ("item", "__float__", "__int__", "__bool__")
 
 
@@ -47,10 +46,8 @@ def shard(model: ParallelModel) -> None:
         unit.register_forward_hook(_own_memory)
     for unit in [*units, root]:
         unit.register_forward_hook(_copy_returned_weights)
-        unit.register_forward_hook(_forbid_double_backward)
         unit.register_forward_pre_hook(_keep_missing_gradients, with_kwargs=True)
         fully_shard(unit, mesh=device_mesh, ignored_params=ignored)
-        unit.register_forward_pre_hook(_forbid_sparse_inputs, with_kwargs=True, prepend=True)  # before FSDP's own
     for name, owner, attribute in slots:
         whole, model.parameters[name] = model.parameters[name], getattr(owner, attribute)
         for key, value in vars(whole).items():  # optimizer() may read marks such as `weight.no_decay`
@@ -114,42 +111,6 @@ def _keep_missing_gradients(module: nn.Module, args: Any, kwargs: Any) -> None:
         compat.keep_missing_gradients(tensor)
 
 
-@torch.compiler.disable
-def _forbid_sparse_inputs(module: nn.Module, args: Any, kwargs: Any) -> None:
-    if any(tensor.layout != torch.strided and tensor.requires_grad for tensor in tensors_in((args, kwargs))):
-        _refuse("a block takes a sparse tensor that needs a gradient, which torch cannot give it")
-
-
-@torch.compiler.disable
-def _forbid_double_backward(module: nn.Module, inputs: Any, output: Any) -> None:
-    for tensor in tensors_in(output):
-        if tensor.grad_fn is not None:
-            tensor.register_hook(_refuse_graph)
-
-
-def _refuse_graph(gradient: Tensor) -> None:
-    if torch.is_grad_enabled():  # as it is in backward only under create_graph
-        _refuse("the model or its loss calls autograd.grad with create_graph, whose graph outlives a unit's weights")
-
-
-def _refuse(problem: str) -> NoReturn:
-    raise UsageError(f"{problem} under fsdp. Use --strategy zero1, which keeps each weight whole.")
-
-
-class _GuardedData:
-    """Assigning to a DTensor's `data` changes nothing, and says nothing. This stands in for the attribute."""
-
-    def __get__(self, tensor: Any, owner: type) -> Any:
-        return self if tensor is None else Tensor.data.__get__(tensor)  # type: ignore[attr-defined]
-
-    def __set__(self, tensor: Any, value: Any) -> None:
-        name = getattr(tensor, "hpcddp_name", None)
-        if name is None:
-            Tensor.data.__set__(tensor, value)  # type: ignore[attr-defined]
-        elif not compat.shard_of(value).is_set_to(compat.shard_of(tensor)):  # `weight.data += x` assigns too
-            _refuse(f"the model or its optimizer assigns to {name}.data, where copy_() would work; that is lost")
-
-
 class Fsdp(GradientSync):
     """FSDP reduces what it shards, and buckets the rest."""
 
@@ -162,23 +123,12 @@ class Fsdp(GradientSync):
         self._units = [unit for unit in model.root.modules() if isinstance(unit, FSDPModule)]
         self._used: set[str] = set()
         self._hooks = model.hook_gradients(self._note_gradient)
-        self._written: dict[str, Tensor] = {}
+        self._guard = FsdpGuard(model, self._units, self._sharded)
         self._tied = self._groups_across_stages()
-        DTensor.data = _GuardedData()  # type: ignore[assignment]
-        names = {id(parameter): name for name, parameter in self._sharded.items()}
-        for name, parameter in self._sharded.items():
-            vars(parameter)["hpcddp_name"] = name
-        for unit in reversed(self._units):  # the root has what no inner unit has taken
+        for unit in self._units:
             # Gloo has no averaging reduction, and Neuron's integer ones are inexact.
             unit.set_force_sum_reduction_for_comms(True)
             compat.reduce_unused_parameters(unit)
-            slots = [
-                (names.pop(id(parameter)), owner, attribute)
-                for owner in unit.modules()
-                for attribute, parameter in owner.named_parameters(recurse=False)
-                if id(parameter) in names
-            ]
-            unit.register_forward_hook(partial(self._compare_copies, slots), prepend=True)
 
     def _groups_across_stages(self) -> dict[str, Any]:
         """For each weight that several stages use, the ranks that have this same shard of it."""
@@ -193,35 +143,11 @@ class Fsdp(GradientSync):
     def _note_gradient(self, name: str, parameter: Tensor, gradient: Tensor) -> None:
         self._used.add(name)
         if gradient.is_sparse and name in self._sharded:
-            _refuse(f"{name} gets a sparse gradient, which cannot be sharded")
-
-    @torch.compiler.disable
-    @torch.no_grad()
-    def _compare_copies(self, slots: list[tuple[str, nn.Module, str]], *_: object) -> None:
-        """A unit computes with gathered copies of its weights, so whatever forward() writes to those is lost."""
-        index = self.model.mesh.index("shard")
-        for name, owner, attribute in slots:
-            copy, own = getattr(owner, attribute), compat.shard_of(self._sharded[name])
-            if compat.is_dtensor(copy) or not own.numel():
-                continue
-            if copy.requires_grad and name in self.model.index.frozen:
-                _refuse(f"{name} was frozen when the model was split, and cannot be unfrozen")
-            start, bits = index * -(-len(copy) // self.model.mesh.shard), _BITS[own.element_size()]
-            differs = copy[start : start + len(own)].view(bits).ne(own.view(bits)).any()
-            self._written[name] = differs | self._written[name] if name in self._written else differs
-
-    def _check_weights(self) -> None:
-        written, self._written = self._written, {}
-        flags = torch.stack(list(written.values())).tolist() if written else []
-        if any(flags):
-            _refuse(f"forward() writes to the weight {list(written)[flags.index(True)]}, and the write is lost")
-        for name in self.model.index.frozen.intersection(self._sharded):
-            if self._sharded[name].requires_grad:
-                _refuse(f"{name} was frozen when the model was split, and cannot be unfrozen")
+            refuse(f"{name} gets a sparse gradient, which cannot be sharded")
 
     def reduce(self, divisor: Tensor | float) -> None:
         model = self.model
-        model.channel.together(self._check_weights)
+        model.channel.together(self._guard.check_weights)
         here = {name for name, value in model.parameters.items() if name in self._used and value.requires_grad}
         expected = here == model.parameters.keys() - model.index.frozen
         used = self.used_anywhere(here) if model.channel.any(not expected) else here

@@ -45,6 +45,7 @@ class SavedModel:
     manifest: Manifest | None = None  # of a checkpoint
     tensors: dict[str, LazyTensor] = field(default_factory=dict)  # tied keys share one object
     extra_state: dict[str, Any] = field(default_factory=dict)
+    sparse: dict[LazyTensor, str] = field(default_factory=dict)  # the model's layouts of those stored as dense
 
     def __post_init__(self) -> None:
         base = self.base_model
@@ -61,6 +62,7 @@ def load_weights(path: str | os.PathLike[str]) -> dict[str, Any]:
     """
     with open_weights(Path(path)) as saved:
         loaded = {tensor: tensor.read() for tensor in dict.fromkeys(saved.tensors.values())}
+        loaded |= {tensor: loaded[tensor].to_sparse(layout=getattr(torch, how)) for tensor, how in saved.sparse.items()}
         return {key: loaded[tensor] for key, tensor in saved.tensors.items()} | saved.extra_state
 
 
@@ -129,6 +131,8 @@ def _from_snapshot(path: Path, file: Any) -> SavedModel:
                 tensor = seen.setdefault(dataset.id, LazyTensor(dataset.shape, dtype, partial(_read_dataset, dataset)))
                 keys = json.loads(dataset.attrs["keys"]) if "keys" in dataset.attrs else [unescape(name)]
                 saved.tensors |= dict.fromkeys(keys, tensor)
+                if "layout" in dataset.attrs:
+                    saved.sparse[tensor] = dataset.attrs["layout"]
     for name, dataset in file.get("extra_state", {}).items():
         saved.extra_state[unescape(name)] = from_bytes(torch.from_numpy(dataset[()]), f"{name} in {path}")
     return saved
@@ -147,7 +151,10 @@ def _from_checkpoint(path: Path) -> SavedModel:
         kind, _, name = key.partition("/")
         if kind == "weights" or (kind == "buffers" and name not in manifest["transient_buffers"]):
             keys = manifest.get("state_dict_keys", {}).get(name, [name, *manifest["aliases"].get(name, [])])
-            saved.tensors |= dict.fromkeys(keys, LazyTensor(shape, dtype, partial(reader.read, key)))
+            tensor = LazyTensor(shape, dtype, partial(reader.read, key))
+            saved.tensors |= dict.fromkeys(keys, tensor)
+            if name in manifest.get("sparse_buffers", {}):
+                saved.sparse[tensor] = manifest["sparse_buffers"][name]
         elif kind == "extra_state":
             saved.extra_state[name] = from_bytes(reader.read(key), f"{name} in {path}")
     return saved

@@ -19,6 +19,7 @@ class ModelIndex:
     frozen: set[str] = field(default_factory=set)
     transient: set[str] = field(default_factory=set)  # buffers that state_dict() leaves out
     statistics: set[str] = field(default_factory=set)  # buffers that follow each rank's own batches
+    sparse: dict[str, str] = field(default_factory=dict)  # the layouts of sparse buffers, which files hold as dense
     # The keys that state_dict() gives a tensor, where they are not its names: as under torch.compile or a hook.
     keys: dict[str, list[str]] = field(default_factory=dict)
 
@@ -35,6 +36,8 @@ class ModelIndex:
                 index.shapes[name] = tuple(tensor.shape)
                 if not tensor.requires_grad:
                     index.frozen.add(name)
+            elif tensor.layout != torch.strided:
+                index.sparse[name] = str(tensor.layout).removeprefix("torch.")
         if len(first) > MAX_TENSORS:
             raise UsageError(
                 f"the model has {len(first):,} tensors, over the limit of {MAX_TENSORS:,}; stack small ones together."

@@ -83,7 +83,9 @@ class LocalTensor:
             padded[tuple(map(slice, values.shape))] = values
             values = padded
         with torch.no_grad():
-            self.tensor.copy_(values.to_sparse(layout=self.tensor.layout) if self.tensor.is_sparse else values)
+            self.tensor.copy_(
+                values if self.tensor.layout == torch.strided else values.to_sparse(layout=self.tensor.layout)
+            )
 
 
 def local_part(tensor: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from tests.differential.judging import judge, reduce
 from tests.differential.traits.registry import TRAITS
 from tests.launching import FailedOnEveryRank
 
-FIXED_SEEDS = [seed for seed in range(0, 132, 3) if seed != 9]  # 9 fails: model.h5 holds a sparse buffer as dense
+FIXED_SEEDS = range(0, 132, 3)
 
 
 def cases():

@@ -41,6 +41,8 @@ class _Writer:
             dataset.attrs["persistent"] = 0
         elif piece.kind in ("weights", "buffers") and piece.name in self._names.keys:
             dataset.attrs["keys"] = json.dumps(self._names.keys[piece.name])
+        if piece.kind == "buffers" and piece.name in self._names.sparse:
+            dataset.attrs["layout"] = self._names.sparse[piece.name]
         if as_shard:
             dataset.attrs["offset"], dataset.attrs["shape"] = piece.offset, piece.whole_shape
         if as_shard and len(piece.boxes) > 1:

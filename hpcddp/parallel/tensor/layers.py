@@ -158,10 +158,11 @@ def _split_sequence(
     model: nn.Module, plan: TensorPlan, regions: dict[str, Region], group: Group, streams: RandomStreams | None
 ) -> set[str]:
     """From the first block to the last, whatever is outside a region sees only this rank's tokens."""
-    if not plan.blocks:
+    containers = {block.rpartition(".")[0] for block in plan.blocks}
+    if len(containers) != 1:
         raise UsageError(
-            "--sequence-parallel splits the activations between a model's repeated blocks, and this model has no "
-            "ModuleList of them; drop the option."
+            "--sequence-parallel splits the activations between the blocks of one ModuleList, and this model has "
+            f"{len(containers)} such lists; drop the option."
         )
     container, _, first = plan.blocks[0].rpartition(".")
     siblings = [f"{container}.{name}".lstrip(".") for name, _ in model.get_submodule(container).named_children()]

@@ -1,0 +1,119 @@
+"""Refusing, as it happens, what FSDP would silently get wrong."""
+
+from functools import partial
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from hpcddp import compat
+from hpcddp.errors import UsageError
+from hpcddp.mesh import DATA
+from hpcddp.parallel.model import ParallelModel
+from hpcddp.tensors.nested import tensors_in
+
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class FsdpGuard:
+    """Every rank must make it, with the units in the model's order and so the root first."""
+
+    def __init__(self, model: ParallelModel, units: list[Any], sharded: dict[str, Tensor]) -> None:
+        self._model, self._sharded = model, sharded
+        self._written: dict[str, Tensor] = {}
+        self._data_ranks = model.backend.group(model.mesh, *DATA)
+        DTensor.data = _GuardedData()  # type: ignore[assignment]
+        names = {id(parameter): name for name, parameter in sharded.items()}
+        for name, parameter in sharded.items():
+            vars(parameter)["hpcddp_name"] = name
+        for number, unit in reversed(list(enumerate(units))):  # the root has what no inner unit has taken
+            slots = [
+                (names.pop(id(parameter)), owner, attribute)
+                for owner in unit.modules()
+                for attribute, parameter in owner.named_parameters(recurse=False)
+                if id(parameter) in names
+            ]
+            # Each of these goes before FSDP's own hook.
+            unit.register_forward_hook(partial(self._compare_copies, slots), prepend=True)
+            unit.register_forward_hook(_forbid_double_backward, prepend=True)
+            unit.register_forward_pre_hook(_forbid_sparse_inputs, with_kwargs=True, prepend=True)
+            if len(units) > 1 and self._data_ranks.size > 1:
+                register = unit.register_forward_pre_hook if number else unit.register_forward_hook
+                register(partial(self._meet, number), prepend=True)
+
+    @torch.compiler.disable
+    def _meet(self, number: int, *_: object) -> None:
+        """Ranks that entered different units would gather a weight from shards of several. 0 is the pass's end."""
+        model, own = self._model, np.array([number, number**2], np.float64)
+        if model.mesh.stage == 1:  # all ranks are here, so the device need not be waited for
+            total, squares = model.channel.sum(own) / model.mesh.size
+        else:
+            sums = torch.from_numpy(own).to(model.backend.device, torch.float32)
+            self._data_ranks.all_reduce([sums])
+            total, squares = sums.cpu().numpy() / self._data_ranks.size
+        if abs(total - number) + abs(squares - number**2) > 1e-6 * (1 + number**2):
+            refuse("ranks run different blocks, as routed experts do; all must run the same blocks in the same order")
+
+    @torch.compiler.disable
+    @torch.no_grad()
+    def _compare_copies(self, slots: list[tuple[str, nn.Module, str]], *_: object) -> None:
+        """A unit computes with gathered copies of its weights, so whatever forward() writes to those is lost."""
+        index = self._model.mesh.index("shard")
+        for name, owner, attribute in slots:
+            copy, own = getattr(owner, attribute), compat.shard_of(self._sharded[name])
+            if compat.is_dtensor(copy) or not own.numel():
+                continue
+            if copy.requires_grad and name in self._model.index.frozen:
+                refuse(f"{name} was frozen when the model was split, and cannot be unfrozen")
+            start, bits = index * -(-len(copy) // self._model.mesh.shard), _BITS[own.element_size()]
+            differs = copy[start : start + len(own)].view(bits).ne(own.view(bits)).any()
+            self._written[name] = differs | self._written[name] if name in self._written else differs
+
+    def check_weights(self) -> None:
+        """Call before each update."""
+        written, self._written = self._written, {}
+        flags = torch.stack(list(written.values())).tolist() if written else []
+        if any(flags):
+            refuse(f"forward() writes to the weight {list(written)[flags.index(True)]}, and the write is lost")
+        for name in self._model.index.frozen.intersection(self._sharded):
+            if self._sharded[name].requires_grad:
+                refuse(f"{name} was frozen when the model was split, and cannot be unfrozen")
+
+
+@torch.compiler.disable
+def _forbid_sparse_inputs(module: nn.Module, args: Any, kwargs: Any) -> None:
+    if any(tensor.layout != torch.strided and tensor.requires_grad for tensor in tensors_in((args, kwargs))):
+        refuse("a block takes a sparse tensor that needs a gradient, which torch cannot give it")
+
+
+@torch.compiler.disable
+def _forbid_double_backward(module: nn.Module, inputs: Any, output: Any) -> None:
+    for tensor in tensors_in(output):
+        if tensor.grad_fn is not None:
+            tensor.register_hook(_refuse_graph)
+
+
+def _refuse_graph(gradient: Tensor) -> None:
+    if torch.is_grad_enabled():  # as it is in backward only under create_graph
+        refuse("the model or its loss calls autograd.grad with create_graph, whose graph outlives a unit's weights")
+
+
+def refuse(problem: str) -> NoReturn:
+    """Raise the refusal."""
+    raise UsageError(f"{problem} under fsdp. Use --strategy zero1, which keeps each weight whole.")
+
+
+class _GuardedData:
+    """Assigning to a DTensor's `data` changes nothing, and says nothing. This stands in for the attribute."""
+
+    def __get__(self, tensor: Any, owner: type) -> Any:
+        return self if tensor is None else Tensor.data.__get__(tensor)  # type: ignore[attr-defined]
+
+    def __set__(self, tensor: Any, value: Any) -> None:
+        name = getattr(tensor, "hpcddp_name", None)
+        if name is None:
+            Tensor.data.__set__(tensor, value)  # type: ignore[attr-defined]
+        elif not compat.shard_of(value).is_set_to(compat.shard_of(tensor)):  # `weight.data += x` assigns too
+            refuse(f"the model or its optimizer assigns to {name}.data, where copy_() would work; that is lost")
