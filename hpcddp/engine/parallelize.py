@@ -44,8 +44,8 @@ def parallelize(
     """Split a model over the ranks, starting from rank 0's weights. Every rank must call it.
 
     Args:
-        model: a module, or a function that builds one. Given a function, fsdp and pipeline keep the whole model
-            on rank 0 alone.
+        model: a module, or a function that builds one. Given a function, a model that is split is built whole on
+            rank 0 alone, and on no rank if it comes from transformers' `from_pretrained`.
         loss: `loss(output, target)` gives the batch's mean, or `(sum, count)` where samples weigh unequally.
         optimizer: `optimizer(model)` builds the optimizer, once the model is split.
         layers: `layers(model)` gives the sequence that a pipeline splits, where the model is no `nn.Sequential`.
