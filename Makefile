@@ -93,7 +93,7 @@ test-xla: $(XLA)/.ready
 test-hardware:
 	PATH="$(USER_PATH)" $(PYTHON) -m pytest tests/hardware $(ARGS)
 
-bench: $(VENV)/.ready-bench
+bench: $(VENV)/.ready-bench $(VENV)/.ready-llm
 	$(BIN)/python -m benchmarks $(ARGS)
 
 trace-xla: $(XLA)/.ready

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import statistics
 import sys
@@ -13,6 +14,7 @@ import psutil
 
 from benchmarks.turns import FAST_ALLOCATOR, race, ratio
 from hpcddp.backends.hardware import find_hardware
+from hpcddp.config.options import parse_size
 from tests.launching import HPCDDP, ROOT, environment, finish, metrics_of, mpirun, run, started
 
 PYTHON = sys.executable
@@ -275,6 +277,31 @@ def memory(scratch):
     show("Peak memory, ten times the data", "20 MB of text", "", ratio(peaks[1:], peaks[:1]))
 
 
+def tensor_memory(scratch):
+    from benchmarks import llama
+
+    warm_up, options = llama.write(scratch)
+    alone, split = (
+        max(inside(scratch, mpirun(ranks), json.dumps([warm_up + layout, options + layout]), module="llama"))
+        for ranks, layout in ((1, []), (4, ["--tensor-parallel", "4"]))
+    )
+    name, layout = "Peak memory, 150M Llama, `--tensor-parallel 4`", "--strategy ddp --tensor-parallel 4".split()
+    show(name, "one process", "≤ 0.35", ratio([split], [alone]), f"{split / 1e6:,.0f} MB against {alone / 1e6:,.0f}")
+    done = run([*HPCDDP, "plan", "--instance", "cpu", "--ranks", 4, *options, *layout], scratch, timeout=300)
+    planned = parse_size(re.search(r"(\S+ \S+)  --strategy", done.output)[1])
+    detail = f"{planned / 1e6:,.0f} MB against {split / 1e6:,.0f}"
+    show("Error of `plan` for that run", "the measured peak", "≤ 0.15", ratio([abs(planned - split)], [split]), detail)
+
+
+def plan(scratch):
+    for size, nodes in (("8B", 2), ("70B", 16)):
+        model = ROOT / f"tests/llm/configs/Llama-3.1-{size}"
+        options = ["--instance", "trn1.32xlarge", "--nodes", nodes, "--workload", "llm", "--base-model", model]
+        began, found = time.perf_counter(), inside(scratch, [], "plan", *options)
+        name, seconds = f"`plan`, Llama 3.1 {size} on {nodes} nodes", time.perf_counter() - began
+        show(f"{name}, peak GB", "", "≤ 1", ratio([found], [1e9]), f"{seconds:.0f} s")
+
+
 def scale(scratch):
     for label, bad in (("one bad rank", "one"), ("all ranks differ", "all")):
         tenth, whole = (
@@ -308,10 +335,8 @@ def gpu(scratch):
 
 
 if __name__ == "__main__":
-    groups = {
-        each.__name__: each
-        for each in (steps, gpt, parity, check, checkpoint, collectives, launch, launch64, memory, scale, gpu)
-    }
+    speed = (steps, gpt, parity, check, checkpoint, collectives, launch, launch64)
+    groups = {group.__name__: group for group in (*speed, memory, tensor_memory, plan, scale, gpu)}
     if unknown := set(sys.argv[1:]) - set(groups):
         sys.exit(f"{', '.join(unknown)}: no such group; use any of {', '.join(groups)}")
     print("| Measure | Beside | Target | Ratio (quartiles) | | Medians |\n|---|---|---|---|---|---|")

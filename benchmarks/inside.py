@@ -151,12 +151,18 @@ def memory(arguments):
     return join_job(Options()).channel.gather(1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 
 
+def plan(arguments):
+    """The peak of a whole `hpcddp plan`."""
+    assert main(["plan", *arguments]) == 0
+    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
 if __name__ == "__main__":
-    if sys.argv[1] == "memory":
-        found = memory(sys.argv[2:])
+    if sys.argv[1] in ("memory", "plan"):
+        found = globals()[sys.argv[1]](sys.argv[2:])
     else:
         pin(detect().rank)
         with hpcddp.init(backend="cuda" if sys.argv[1] == "gpu" else "cpu") as world:
             found = globals()[sys.argv[1]](world)
-    if os.environ["RANK"] == "0":
+    if os.environ.get("RANK", "0") == "0":
         print("RESULT", json.dumps(found))

@@ -94,6 +94,13 @@ def dispatch_mode() -> type:
     return TorchDispatchMode
 
 
+def fake_tensor_mode() -> Any:
+    """Tensors made under it have a shape, a type and a device, and no values. They mix with real ones."""
+    from torch._subclasses import FakeTensorMode
+
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
 def written_arguments(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     """The arguments that an operator changes in place."""
     return [

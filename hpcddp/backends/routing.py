@@ -39,7 +39,7 @@ class Nodes:
 
     def route(self, mesh: Mesh) -> Routing:
         """Judge a layout. Each message names the values that would work."""
-        obstacle, doubt = self._obstacle(mesh), self._doubt(mesh)
+        obstacle, doubt = self.obstacle(mesh), self.doubt(mesh)
         if obstacle is None and doubt is None:
             return Routing()
         layout = " with ".join(f"{_OPTIONS[axis]} {mesh.count(axis)}" for axis in _chosen_axes(mesh))
@@ -77,7 +77,8 @@ class Nodes:
     def _ranks_per_chip(self) -> int:
         return self.instance.ranks * self.ranks_per_core // self.instance.chips
 
-    def _obstacle(self, mesh: Mesh) -> str | None:
+    def obstacle(self, mesh: Mesh) -> str | None:
+        """Why a layout cannot be routed, if that is so."""
         if self._is_trn1 and mesh.tensor > self.ranks_per_node:
             return "a tensor group must stay within one node"
         if self._is_trn1 and mesh.tensor not in (1, *_TRN1_SIZES, _TRN1_UNTRIED_SIZE):
@@ -90,7 +91,8 @@ class Nodes:
                         return obstacle
         return None
 
-    def _doubt(self, mesh: Mesh) -> str | None:
+    def doubt(self, mesh: Mesh) -> str | None:
+        """What AWS does not document of a layout, if anything."""
         if self._is_trn1 and mesh.tensor == _TRN1_UNTRIED_SIZE:
             return f"AWS documents tensor groups of {mesh.tensor} for inference only"
         if mesh.size <= self._ranks_per_chip:
@@ -108,7 +110,7 @@ class Nodes:
             working = [
                 str(other.count(axis))
                 for other in _alternatives(mesh, axis)
-                if self._doubt(other) is None and self._obstacle(other) is None
+                if self.doubt(other) is None and self.obstacle(other) is None
             ]
             if working:
                 choices.append(f"{_OPTIONS[axis]} one of {', '.join(working)}")

@@ -13,6 +13,7 @@ from hpcddp.launch.exits import report_exit
 
 COMMANDS = {
     "train": "train a workload and check parity (the default)",
+    "plan": "list the layouts that a job can have, with the memory of each",
     "run": "run an unchanged torchrun-style script with parity checks attached",
     "doctor": "test an allocation before money is spent on it",
     "export": "write a run's weights as safetensors, or as a Hugging Face model",

@@ -38,7 +38,9 @@ class Options:
     interface: str | None = _option(None, "where", "the network interface between nodes (default: found by trial)")
     out: str | None = _option(None, "where", "the run's folder (default: a new one under runs/)")
 
-    strategy: Literal["ddp", "zero1", "fsdp", "pipeline"] = _option("ddp", "how split", "how the model is split")
+    strategy: Literal["ddp", "zero1", "fsdp", "pipeline", "auto"] = _option(
+        "ddp", "how split", "how the model is split; auto takes the first layout that `plan` gives"
+    )
     microbatches: int | None = _option(
         None, "how split", "parts that a rank's batch is run in (default: one per stage)", least=1
     )
@@ -52,7 +54,9 @@ class Options:
     shard_size: int | None = _option(
         None, "how split", "fsdp shards within groups of this many ranks (default: all)", least=1
     )
-    tensor_parallel: int = _option(1, "how split", "neighbouring ranks that each layer is split over", least=1)
+    tensor_parallel: int | None = _option(
+        None, "how split", "neighbouring ranks that each layer is split over (default 1)", least=1
+    )
     sequence_parallel: bool = _option(False, "how split", "also split the activations between those layers")
     activation_checkpointing: bool = _option(False, "how split", "recompute activations in backward to save memory")
 

@@ -43,6 +43,7 @@ class EngineConfig:
         parsed: dict[str, Any] = {
             "balance": parse_balance(options.balance),
             "clip_norm_type": float(options.clip_norm_type),
+            "tensor_parallel": options.tensor_parallel or 1,
         }
         return cls(**(given | parsed))
 

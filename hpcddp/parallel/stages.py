@@ -6,10 +6,11 @@ from torch import nn
 
 from hpcddp.backends import routing
 from hpcddp.compat import backward_hooks, forward_hooks, plain_name
+from hpcddp.config.settings import EngineConfig
 from hpcddp.errors import UsageError, counted
 from hpcddp.mesh import as_peers
 from hpcddp.parallel.blocks import Chain, is_sequential
-from hpcddp.parallel.decoder import DecoderStage, find_decoder
+from hpcddp.parallel.decoder import Decoder, DecoderStage, find_decoder
 from hpcddp.parallel.model import ParallelModel
 from hpcddp.tensors.layout import Layout
 
@@ -19,13 +20,7 @@ LayersFunction = Callable[[nn.Module], Sequence[nn.Module]]
 def cut_stages(model: ParallelModel, layers_of: LayersFunction | None) -> None:
     """Keep this rank's stage, and note which ranks hold what. One rank runs all the stages itself."""
     module, mesh, count = model.module, model.mesh, model.config.stage_count(model.mesh.size)
-    decoder = find_decoder(module) if layers_of is None else None
-    layers = _layers(module, layers_of) if decoder is None else decoder.blocks
-    units = [[layer] for layer in layers]
-    if decoder is not None:
-        units[0][:0] = decoder.embeddings
-        units[-1] += decoder.head
-    spans = _balanced([sum(map(_weight_bytes, unit)) for unit in units], model.config.balance, count)
+    decoder, units, spans = _cut(module, layers_of, model.config, count)
     spans = spans if mesh.stage > 1 else [range(len(units))]
     stages = [[layer for number in span for layer in units[number]] for span in spans]
     if decoder is None:
@@ -34,6 +29,26 @@ def cut_stages(model: ParallelModel, layers_of: LayersFunction | None) -> None:
         model.root = DecoderStage(module, decoder, spans[mesh.index("stage")])
         model.stage_takes_inputs = True
     _assign_holders(model, [stage + (decoder.everywhere if decoder else []) for stage in stages])
+
+
+def stage_layers(
+    module: nn.Module, layers_of: LayersFunction | None, config: EngineConfig, count: int
+) -> list[list[nn.Module]]:
+    """The modules that each stage would hold. The model is not changed."""
+    _, units, spans = _cut(module, layers_of, config, count)
+    return [[layer for number in span for layer in units[number]] for span in spans]
+
+
+def _cut(
+    module: nn.Module, layers_of: LayersFunction | None, config: EngineConfig, count: int
+) -> tuple[Decoder | None, list[list[nn.Module]], list[range]]:
+    decoder = find_decoder(module) if layers_of is None else None
+    layers = _layers(module, layers_of) if decoder is None else decoder.blocks
+    units = [[layer] for layer in layers]
+    if decoder is not None:
+        units[0][:0] = decoder.embeddings
+        units[-1] += decoder.head
+    return decoder, units, _balanced([sum(map(_weight_bytes, unit)) for unit in units], config.balance, count)
 
 
 def _weight_bytes(layer: nn.Module) -> int:

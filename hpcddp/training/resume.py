@@ -10,6 +10,7 @@ from hpcddp.checkpointing.checkpoints import Checkpoint, named, newest_good
 from hpcddp.config.options import Options, flag
 from hpcddp.errors import UsageError
 from hpcddp.launch.logs import log
+from hpcddp.planning.choices import layout_of
 from hpcddp.record import Record
 from hpcddp.runs.folder import to_json
 from hpcddp.storage.manifest import is_of_train
@@ -78,6 +79,7 @@ def describe_for_checkpoints(record: Record, run_plan: "RunPlan", start: Checkpo
 
     run = describe_run(run_plan.options, run_plan.workload)
     run |= {"global_batch_size": run_plan.global_batch_size, "samples": run_plan.samples.size}
+    run["layout"] = {"ranks": record.job.size, "backend": record.result.backend, "options": layout_of(run_plan.config)}
     if record.folder is not None and (start is not None or run_plan.options.checkpoint_every != "off"):
         with record.job.progress.long("sampling the data set"):
             fingerprint = data_changes.fingerprint(run_plan.samples.dataset)
@@ -85,6 +87,12 @@ def describe_for_checkpoints(record: Record, run_plan: "RunPlan", start: Checkpo
                 data_changes.warn_of_changes(start, fingerprint, run_plan.workload)
         run |= {"run_id": record.folder.run_id, "data_fingerprint": fingerprint}
     return run
+
+
+def saved_layout(checkpoint: Checkpoint, ranks: int, backend: str) -> dict[str, Any] | None:
+    """The layout that a checkpoint was trained under, if it records one and that was on such ranks."""
+    saved = checkpoint.manifest["extra"]["train"].get("layout")
+    return dict(saved["options"]) if saved and (saved["ranks"], saved["backend"]) == (ranks, backend) else None
 
 
 def _with_defaults(saved: dict[str, Any]) -> dict[str, Any]:

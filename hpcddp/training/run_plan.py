@@ -51,16 +51,7 @@ class RunPlan:
         return model
 
     def build_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
-        options = self.options
-        if build := self.method("optimizer"):
-            return build(model, options.lr)
-        name, lr = getattr(self.workload, "hpcddp_optimizer", ("sgd", DEFAULT_LR))
-        name = options.optimizer or ("sgd" if options.momentum is not None else name)
-        kind = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[name]
-        settings = {"lr": lr} | {
-            key: value for key in ("lr", "momentum", "weight_decay") if (value := getattr(options, key)) is not None
-        }
-        return kind(model.parameters(), **settings)  # a frozen one may be unfrozen later
+        return build_optimizer(self.options, self.workload, model)
 
     def lr_factor(self, step: int) -> float:
         return self.options.lr_factor(step, self.last_step)
@@ -90,6 +81,19 @@ def method(workload: Any, name: str) -> Callable[..., Any] | None:
     return found if callable(found) else None
 
 
+def build_optimizer(options: Options, workload: Any, model: nn.Module) -> torch.optim.Optimizer:
+    """The workload's own optimizer, or the one that the options name."""
+    if build := method(workload, "optimizer"):
+        return build(model, options.lr)
+    name, lr = getattr(workload, "hpcddp_optimizer", ("sgd", DEFAULT_LR))
+    name = options.optimizer or ("sgd" if options.momentum is not None else name)
+    kind = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[name]
+    settings = {"lr": lr} | {
+        key: value for key in ("lr", "momentum", "weight_decay") if (value := getattr(options, key)) is not None
+    }
+    return kind(model.parameters(), **settings)  # a frozen one may be unfrozen later
+
+
 def check_optimizer_options(options: Options, workload: Any) -> None:
     given = [flag(name) for name in ("optimizer", "momentum", "weight_decay") if getattr(options, name) is not None]
     if given and method(workload, "optimizer"):
@@ -100,9 +104,18 @@ def check_optimizer_options(options: Options, workload: Any) -> None:
 
 
 def make_run_plan(
-    job: Job, choice: BackendChoice, options: Options, workload: Any, config: EngineConfig, saved_batch: int | None
+    job: Job,
+    choice: BackendChoice,
+    options: Options,
+    workload: Any,
+    config: EngineConfig,
+    saved_batch: int | None,
+    choose_layout: Callable[[IndexedDataset, int], EngineConfig] | None = None,
 ) -> RunPlan:
-    """Every rank must call it. `saved_batch` is the global batch size of the run that is being resumed."""
+    """Every rank must call it. `saved_batch` is the global batch size of the run that is being resumed.
+
+    `choose_layout` is given the samples and the global batch size that `config` comes to, and replaces `config`.
+    """
     together, mesh = job.channel.together, config.mesh(job.size, job.rank)
 
     def load(name: str) -> IndexedDataset | None:
@@ -120,7 +133,10 @@ def make_run_plan(
     assert samples is not None
     sizes = job.channel.allgather((samples.size, held_out and held_out.size))
     batch = saved_batch or options.global_batch_size or (options.batch_size or DEFAULT_BATCH_SIZE) * mesh.data_size
-    microbatches = options.microbatches or max(1, min(config.microbatch_count(job.size), batch // mesh.data_size))
+    if choose_layout is not None:
+        config = choose_layout(samples, batch)
+        mesh = config.mesh(job.size, job.rank)
+    microbatches = config.microbatches or max(1, min(config.microbatch_count(job.size), batch // mesh.data_size))
 
     def check() -> None:
         if len(set(sizes)) > 1:

@@ -1,6 +1,7 @@
 """From options to a running trainer. What can be refused is refused before any device opens."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from hpcddp.backends import routing
@@ -14,6 +15,7 @@ from hpcddp.launch import signals
 from hpcddp.launch.early_exit import refusing_early_exit
 from hpcddp.launch.job import Job
 from hpcddp.launch.logs import log
+from hpcddp.planning.choices import fixed_config, layout_of
 from hpcddp.record import Record
 from hpcddp.training import continuation, resume
 from hpcddp.workloads.loading import warn_of_misnamed_methods
@@ -49,7 +51,7 @@ def _train(
     together = job.channel.together
 
     def plan() -> EngineConfig:
-        config = EngineConfig.from_options(options)
+        config = fixed_config(options) if options.strategy == "auto" else EngineConfig.from_options(options)
         check_supported(choice, job.size, config, audit=options.audit, precompile=options.precompile)
         if (
             options.profile not in (None, "all")
@@ -58,7 +60,9 @@ def _train(
             raise UsageError(
                 f"--profile {options.profile} names a rank that this job lacks; use 0 to {job.size - 1}, or all."
             )
-        routing.check_mesh(choice, job.topology, config.mesh(job.size, job.rank))
+        mesh = config.mesh(job.size, job.rank)
+        if options.strategy != "auto":  # which may yet add to the layout, and takes none that cannot be routed
+            routing.check_mesh(choice, job.topology, mesh)
         return config
 
     config = together(plan)
@@ -97,7 +101,13 @@ def _train(
             job.progress.mark("prepare()")
             together(lambda: prepare() if world.local_rank == 0 else None)
         with watching(record, DEFAULT_STALL_TIMEOUT if options.stall_timeout is None else options.stall_timeout):
-            run_plan = make_run_plan(job, choice, options, workload, config, batch)
+            choose = None
+            if options.strategy == "auto":
+                from hpcddp.training.auto_layout import choose_layout
+
+                choose = partial(choose_layout, world, options, workload, start)
+            run_plan = make_run_plan(job, choice, options, workload, config, batch, choose)
+            record.set_strategy(run_plan.config.strategy)
             if extracting:
                 precompile.extract_graphs(world, run_plan)
             else:
@@ -107,6 +117,8 @@ def _train(
                     lambda: continuation.check_last_step(folder, options, run_plan.last_step) if folder else None
                 )
                 trainer = Trainer(world, record, run_plan, start, checkpoints, listener)
+                if choose is not None:
+                    job.channel.on_root(lambda: folder.note("layout", **layout_of(run_plan.config)) if folder else None)
                 status = trainer.run()
     if extracting:
         if options.precompile:

@@ -207,7 +207,7 @@ class Trainer:
             f"backend{transport} ({backend.choice.reason})"
         )
         log.info(
-            f"{self.options.workload}: {count:,} parameters, {self.options.strategy}, global batch "
+            f"{self.options.workload}: {count:,} parameters, {run_plan.config.strategy}, global batch "
             f"{run_plan.global_batch_size}, {counted(run_plan.last_step, 'step')}, in {self.record.shown_path}"
         )
         if start is not None:

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from hpcddp.cli import COMMANDS, launched
+from hpcddp.cli import COMMANDS, launched, plan
 from hpcddp.cli import main as hpcddp
 from hpcddp.cli.parser import Parser
 from hpcddp.cli.train import make_parser
@@ -70,6 +70,8 @@ def test_commands_parse(page, monkeypatch):
         elif command in ("run", "doctor"):
             with pytest.raises(Parsed):
                 hpcddp([command, *words])
+        elif command == "plan":
+            plan.load(plan.parse(words)[1])
         elif command == "slurm":
             assert hpcddp([command, *words]) == 0
         elif command != "train":

@@ -1,0 +1,91 @@
+"""`hpcddp plan`."""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from hpcddp.cli.launched import options_from
+from hpcddp.cli.parser import Parser
+from hpcddp.cli.train import make_parser
+from hpcddp.config.flags import RESERVED, add_flags
+from hpcddp.config.options import Options, parse_size
+from hpcddp.errors import UsageError
+from hpcddp.instances import INSTANCES
+from hpcddp.planning.choices import LAYOUT_OPTIONS, global_batch_size
+from hpcddp.planning.machine import describe_machine
+from hpcddp.workloads import loading
+
+EXAMPLES = """\
+examples:
+  hpcddp plan --instance trn1.32xlarge --nodes 2 --workload llm --base-model Llama-3.1-8B --optimizer adamw
+  hpcddp plan --instance cpu --ranks 4 --workload gpt --data book.txt"""
+
+
+def _size(text: str) -> int:
+    try:
+        return parse_size(text)
+    except UsageError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 80G") from None
+
+
+def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
+    """plan's own options, and the words that are `train`'s."""
+    parser = Parser(
+        "plan",
+        "List the layouts that a job can have, with the memory of each, and print the sbatch line for the best.\n"
+        "It takes every option of train, and keeps the parts of the layout that those give.",
+        usage="%(prog)s --instance TYPE [--nodes N] [options] [train's options]",
+        epilog=EXAMPLES,
+    )
+    add = parser.add_argument
+    add("--instance", required=True, metavar="TYPE", help=f"{', '.join(INSTANCES)}, cpu or cuda")
+    add("--nodes", type=int, default=1, metavar="N", help="number of nodes (default 1)")
+    add("--ranks", type=int, metavar="N", help="ranks on each node (default: one for each NeuronCore)")
+    add("--rank-memory", type=_size, metavar="SIZE", help="such as 80G (default: the instance's, or this machine's)")
+    add("--all", action="store_true", help="list every layout, and not only the first few")
+    return parser.parse_known_args(argv)
+
+
+def load(words: list[str]) -> tuple[Options, Any]:
+    """`train`'s options, with the strategy left open unless it is given, and the workload."""
+    parsed, flags = make_parser(RESERVED).parse_known_args(words, argparse.Namespace(strategy="auto"))
+    options = options_from(parsed)
+    cls = loading.load_class(options.workload)
+    values, flags = loading.take_core_flags(cls, flags)
+    if not set(LAYOUT_OPTIONS).issubset(loading.core_option_names(cls)):
+        values.setdefault("tensor_parallel", 1)  # the workload has a field of that name, so no line could ask for more
+    return replace(options, **values), loading.instantiate(cls, flags, parsed.set)
+
+
+def _without_layout(words: list[str], workload: Any) -> list[str]:
+    parser = Parser("plan", "", add_help=False)
+    replaced = {*LAYOUT_OPTIONS, "batch_size", "global_batch_size"}
+    add_flags(parser, Options, replaced.intersection(loading.core_option_names(type(workload))))
+    return parser.parse_known_args(words)[1]
+
+
+def main(argv: Sequence[str]) -> int:
+    own, words = parse(argv)
+    options, workload = load(words)
+    machine = describe_machine(own.instance, own.nodes, own.ranks, options.backend, own.rank_memory)
+    batch = global_batch_size(options, machine.ranks)
+
+    from hpcddp.data.batches import IndexedDataset
+    from hpcddp.planning import listing
+    from hpcddp.training.auto_layout import plan_workload
+    from hpcddp.training.run_plan import check_optimizer_options, method
+
+    def load_samples() -> IndexedDataset:
+        return IndexedDataset(workload.dataset(), method(workload, "collate"), options.seed, "dataset")
+
+    check_optimizer_options(options, workload)
+    plan = plan_workload(machine, options, workload, load_samples, batch)
+    if not plan.fitting and not plan.too_large:
+        raise UsageError(listing.nothing_fits(plan))
+    print(listing.plan_text(plan, own.all), end="\n\n")
+    if plan.fitting:
+        print(listing.submit_command(plan, own.instance, _without_layout(words, workload)))
+    else:
+        print(f"On these nodes, {listing.nothing_fits(plan)}")
+    return 0

@@ -1,0 +1,120 @@
+"""A plan as text, and the command that submits its best layout."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import astuple
+from pathlib import Path
+
+from hpcddp.errors import counted, format_bytes
+from hpcddp.planning.choices import layout_words
+from hpcddp.planning.layouts import Candidate, Plan
+from hpcddp.planning.machine import USABLE, Machine
+
+_SHOWN = 6  # in each list
+_HEADINGS = ("weights", "gradients", "optimizer", "~activations", "~other", "~total")
+_SCRIPTS = {"trn1.32xlarge": "trn1", "trn1n.32xlarge": "trn1n", "trn2.48xlarge": "trn2"}
+
+
+def plan_text(plan: Plan, everything: bool) -> str:
+    """The layouts that fit, those that do not, and those that cannot run."""
+    machine, weights = plan.machine, list(plan.outline.model.parameters())
+    trained = sum(weight.numel() for weight in weights if weight.requires_grad)
+    lines = [
+        f"{sum(weight.numel() for weight in weights):,} parameters, {trained:,} of them trained; global batch "
+        f"{plan.global_batch_size:,}",
+        f"{counted(machine.ranks, 'rank')} on {counted(machine.nodes, 'node')}, {machine.backend} backend; a layout "
+        f"fits in {format_bytes(machine.usable_memory)}, which is {USABLE:.0%} of a rank's "
+        f"{format_bytes(machine.rank_memory)}",
+    ]
+    most = None if everything else _SHOWN
+    lists = {
+        "Layouts that fit, best first:": _table(plan.fitting[:most], machine),
+        "Too large, with whichever options save the most:": _table(plan.too_large[:most], machine),
+        "Cannot run:": [_refusal(reason, names) for reason, names in plan.refused.items()][:most],
+    }
+    for (heading, rows), whole in zip(lists.items(), (plan.fitting, plan.too_large, plan.refused)):
+        if rows:
+            lines += ["", heading, *(f"  {row}" for row in rows)]
+        if most is not None and len(whole) > most:
+            lines.append(f"  and {len(whole) - most} more, which --all lists")
+    return "\n".join([*lines, "", *_notes(plan)])
+
+
+def _table(candidates: Sequence[Candidate], machine: Machine) -> list[str]:
+    if not candidates:
+        return []
+    rows = ["  ".join(f"{heading:>12}" for heading in _HEADINGS) + "  layout"]
+    for candidate in candidates:
+        memory = candidate.memory
+        figures = "  ".join(f"{format_bytes(size):>12}" for size in (*astuple(memory), memory.total))
+        remarks = [candidate.doubt] if candidate.doubt else []
+        if memory.total > machine.usable_memory:
+            remarks.insert(0, _excess(candidate, machine))
+        words = " ".join(layout_words(candidate.config))
+        rows.append(f"{figures}  {words}" + (f"  ({'; '.join(remarks)})" if remarks else ""))
+    return rows
+
+
+def _excess(candidate: Candidate, machine: Machine) -> str:
+    memory = candidate.memory
+    over = f"{format_bytes(memory.total - machine.usable_memory)} over"
+    if memory.weights + memory.gradients + memory.optimizer > machine.usable_memory:
+        return f"{over}, and too large before any activations"
+    return over
+
+
+def _refusal(reason: str, names: Sequence[str]) -> str:
+    others = f" (and {len(names) - 1} more)" if len(names) > 1 else ""
+    return f"{names[0]}{others}: {reason}"
+
+
+def _notes(plan: Plan) -> list[str]:
+    notes = [
+        "The figures are for the largest rank. Those marked ~ are estimates, and the others are exact, from shapes.",
+        "Other is gathered weights, the optimizer's temporaries and, on CPUs, a checkpoint's copy of the state.",
+    ]
+    if plan.machine.choice.on_neuron:
+        notes.append("Neuron's compiler may keep more or less than this, and its code and scratch space are left out.")
+    return notes + gaps(plan)
+
+
+def gaps(plan: Plan) -> list[str]:
+    """What could not be found out about this workload."""
+    outline, found = plan.outline, []
+    if outline.state_problem:
+        found.append(
+            f"The optimizer's state is a guess, twice the gradients: it cannot step without values "
+            f"({outline.state_problem})."
+        )
+    if outline.trace_problem:
+        found.append(f"Activations are not counted, since no step could be traced ({outline.trace_problem}).")
+    return found
+
+
+def nothing_fits(plan: Plan) -> str:
+    """Why a plan has no layout to take, and what might help."""
+    if not plan.too_large:
+        reason, names = next(iter(plan.refused.items()))
+        return f"no layout can run on these ranks. {_refusal(reason, names)}"
+    nearest = plan.too_large[0]
+    return (
+        f"no layout fits: the smallest, {' '.join(layout_words(nearest.config))}, needs about "
+        f"{format_bytes(nearest.memory.total)} on a rank, which may use {format_bytes(plan.machine.usable_memory)}. "
+        "Train fewer parameters, as LoRA does, use shorter samples, or ask for more or larger nodes."
+    )
+
+
+def submit_command(plan: Plan, instance: str, words: Sequence[str]) -> str:
+    """The shell line for the best layout. `words` are the user's other options of `train`."""
+    machine = plan.machine
+    options = [*words, *layout_words(plan.fitting[0].config), "--global-batch-size", str(plan.global_batch_size)]
+    script = Path(f"slurm/{_SCRIPTS.get(instance)}_2node.sh")
+    known = machine.choice.hardware.instance
+    if known is not None and machine.ranks_per_node == known.ranks and script.is_file():
+        nodes = [] if machine.nodes == 2 else ["--nodes", str(machine.nodes)]
+        return shlex.join(["sbatch", *nodes, str(script), *options])
+    where = ["--gpus-per-node" if instance == "cuda" else "--tasks-per-node", str(machine.ranks_per_node)]
+    if known is not None:
+        where = ["--instance-type", instance, *where]
+    command = ["python", "-m", "hpcddp", "slurm", *where, "--nodes", str(machine.nodes), "--", "train", *options]
+    return f"{shlex.join(command)} | sbatch"

@@ -1,0 +1,38 @@
+"""`plan` on the published shapes of Llama 3.1, of which there is nothing here but config.json."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from hpcddp.cli import main
+from hpcddp.config.options import parse_size
+
+CONFIGS = Path(__file__).parent / "configs"
+
+
+def plan(capsys, size, options):
+    words = ["plan", "--instance", "trn1.32xlarge", "--workload", "llm", "--base-model", f"{CONFIGS}/Llama-3.1-{size}"]
+    assert main([*words, *options.split()]) == 0
+    output = capsys.readouterr().out
+    assert "not counted" not in output and "a guess" not in output
+    first_row = next(line for line in output.splitlines() if "  --strategy" in line)
+    return output, [parse_size(size) for size in re.findall(r"[\d.]+ \w?i?B", first_row)]
+
+
+def test_8b_on_two_nodes(capsys):
+    output, (weights, _, optimizer, *_) = plan(capsys, "8B", "--nodes 2 --precision bf16 --data absent.jsonl")
+    assert "8,030,261,248 parameters" in output
+    assert "--data absent.jsonl --strategy zero1 --tensor-parallel 32 " in output.splitlines()[-1]
+    # Each of the 8 key and value heads is on 4 ranks, and the norms are on all.
+    repeated, norms = 32 * 2 * 1024 * 4096, 65 * 4096
+    own = 4 * ((8_030_261_248 - repeated - norms) / 32 + repeated / 8 + norms)
+    assert (weights, optimizer) == pytest.approx((own, 3 * own / 2), rel=0.04)
+
+
+def test_70b_on_sixteen_nodes_needs_lora(capsys):
+    output, _ = plan(capsys, "70B", "--nodes 16")
+    assert "70,553,706,496 parameters" in output and "no layout fits" in output
+    output, (_, gradients, *_) = plan(capsys, "70B", "--nodes 16 --lora-rank 16")
+    assert "--strategy zero1 --tensor-parallel 32 " in output.splitlines()[-1]
+    assert gradients < 200 << 20
