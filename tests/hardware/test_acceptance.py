@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 import hpcddp
-from tests.launching import metrics_of
+from tests.launching import HPCDDP, metrics_of, run
 
 SMALL = "--batch-size 4 --parity-every 1 --deterministic"
 
@@ -55,6 +55,37 @@ def test_gpt_learns_in_bf16(allocation):
     )
     assert checks["reference"] == "passed"
     assert metrics_of(out)[-1]["eval"]["loss"] < 3, "guessing among 256 bytes scores 5.5"
+
+
+def test_llm_split_by_tensors_matches_transformers_and_exports(allocation):
+    import transformers
+
+    from hpcddp.workloads.llm import Llm
+    from tests import oracle
+    from tests.llm import tiny
+
+    # trn1 joins 2 or 8 neighbouring ranks, and Trn2 joins 4. Above 2, key and value heads are repeated.
+    degrees = (8, 2, 1) if allocation.backend == "xla" else (4, 2, 1)
+    degree = next(degree for degree in degrees if allocation.ranks % degree == 0)
+    base = tiny.save_model(allocation.folder / "base", num_attention_heads=8)
+    data = tiny.write_lines(tiny.RECORDS * 20, allocation.folder / "chat.jsonl")
+    out, checks = allocation.train(
+        "llm",
+        f"--workload llm --base-model {shlex.quote(base)} --data {shlex.quote(data)} --context 64 --holdout 0.1 "
+        f"--strategy zero1 --tensor-parallel {degree} {'--sequence-parallel' * (degree > 1)} {SMALL} --steps 5 "
+        "--microbatches 2 --activation-checkpointing --optimizer sgd --lr 0.01 --momentum 0.9 --clip-norm 0.5 "
+        "--reference 1",
+    )
+    assert checks["reference"] == "passed"
+    workload = Llm(base, data, context=64, holdout=0.1)
+    model, _ = oracle.train(workload, 5, 4 * allocation.ranks // degree, oracle.sgd(), clip=(0.5,))
+    assert oracle.largest_gap(hpcddp.load_weights(out), model) < 1e-4
+
+    done = run([*HPCDDP, "export", out, allocation.folder / "exported"])
+    assert done.status == 0, done.output
+    exported = transformers.AutoModelForCausalLM.from_pretrained(allocation.folder / "exported", dtype="float32")
+    held_out = tiny.plain_loss(exported, workload.eval_dataset())
+    assert metrics_of(out)[-1]["eval"]["loss"] == pytest.approx(held_out, rel=1e-3)
 
 
 def test_resume_is_exact(allocation):
