@@ -28,7 +28,7 @@ from hpcddp.backends.xla import XlaBackend
 from hpcddp.data.packing import RecordMasks, make_row
 from hpcddp.launch.channel import Channel
 from hpcddp.launch.progress import Progress
-from hpcddp.launch.topology import Topology, own_seat
+from hpcddp.launch.topology import Topology, own_rank_info
 from hpcddp.parallel.zero_rows import RowShardedOptimizer
 from hpcddp.tensors.placement import LocalTensor
 from hpcddp.workloads.llm import Llm
@@ -114,7 +114,7 @@ def describe(hlo):
 
 def trace(args):
     """The graphs of each step."""
-    topology = Topology(1, [own_seat()] * RANKS)
+    topology = Topology(1, [own_rank_info()] * RANKS)
     job = SimpleNamespace(rank=1, size=RANKS, channel=EchoChannel(), topology=topology, progress=Progress())
     backend = TracingBackend(job)
     config = transformers.LlamaConfig(**LLAMA_8B, num_hidden_layers=args.layers)

@@ -41,6 +41,7 @@ def is_strided_shard(placement: object) -> bool:
 
 
 def is_view(tensor: Tensor) -> bool:
+    """Whether it shares another tensor's memory as a view."""
     return tensor._base is not None
 
 
@@ -142,10 +143,12 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
 
 
 def non_persistent_buffers(module: nn.Module) -> set[str]:
+    """The names of a module's own buffers that state_dict() leaves out."""
     return module._non_persistent_buffers_set
 
 
 def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    """A module's forward pre-hooks and hooks."""
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 

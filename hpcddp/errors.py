@@ -112,6 +112,7 @@ def counted(number: int, noun: str) -> str:
 
 
 def format_bytes(size: float) -> str:
+    """`512 B`, `1.5 GiB`."""
     for unit in ("B", "KiB", "MiB", "GiB"):
         if abs(size) < 1024:
             return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"

@@ -65,6 +65,7 @@ INSTANCES = {
 
 
 def find_instance(name: str) -> Instance:
+    """Refuses a type that the table lacks."""
     if name not in INSTANCES:
         raise UsageError(f"{name!r} is not a known instance type; use one of {', '.join(INSTANCES)}.")
     return INSTANCES[name]
@@ -103,6 +104,7 @@ def check_layout(instance: Instance, backend: str, ranks_by_node: list[int], ran
 
 
 def check_cacheset(name: str) -> str:
+    """Returns the name if a folder can have it."""
     if not re.fullmatch(r"[A-Za-z0-9_-]+", name):
         raise UsageError(
             f"cacheset {name!r} names a folder, so it may hold only letters, digits, dash and underscore; "

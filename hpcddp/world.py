@@ -172,6 +172,7 @@ def importing() -> Iterator[None]:
 
 @contextmanager
 def open_world(job: Job, choice: BackendChoice, options: Options) -> Iterator[World]:
+    """Open the device and the process group, and close them afterwards. Every rank must enter it."""
     with job.starting(options.startup_timeout):
         job.progress.mark("importing torch", 0)
         with importing():

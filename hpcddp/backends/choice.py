@@ -25,6 +25,7 @@ class BackendChoice:
 
 
 def choose(wanted: str, hardware: Hardware) -> BackendChoice:
+    """The backend that was asked for, or under `auto` the one that the hardware calls for."""
     if wanted not in BACKENDS:
         raise UsageError(f"backend {wanted!r} is unknown; use one of {', '.join(BACKENDS)}.")
     if wanted == "xla" and os.environ.get("PJRT_DEVICE") == "CPU":

@@ -13,6 +13,7 @@ from hpcddp.errors import UsageError, name_ranks
 
 
 def refuse_sharing(devices: list[str]) -> None:
+    """`devices` names each rank's GPU."""
     holders: dict[str, list[int]] = {}
     for rank, device in enumerate(devices):
         holders.setdefault(device, []).append(rank)

@@ -35,6 +35,8 @@ class Hardware:
 
 
 def find_hardware() -> Hardware:
+    """What this node has, found without opening any device."""
+
     def devices(pattern: str) -> int:
         return sum(bool(re.fullmatch(pattern + "[0-9]+", path.name)) for path in (ROOT / "dev").glob(pattern + "*"))
 
@@ -63,6 +65,7 @@ def primary_interface() -> str | None:
 
 
 def package_version(name: str) -> str | None:
+    """None where it is not installed."""
     try:
         return metadata.version(name)
     except metadata.PackageNotFoundError:

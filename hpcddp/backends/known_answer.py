@@ -11,6 +11,7 @@ def _operands(size: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def compute(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """The arithmetic whose answer is known."""
     return torch.relu(left @ right) * 3 - left
 
 

@@ -18,6 +18,8 @@ NAME = "mpi4py"
 
 
 def register(crowded: bool) -> None:
+    """Make the backend known to torch.distributed."""
+
     def create(options: Any, _: Any) -> MpiGroup:
         world = load_library().COMM_WORLD
         ranks = list(options.global_ranks_in_group) or list(range(options.group_size))

@@ -42,6 +42,7 @@ def main(argv: Sequence[str]) -> int:
 
 
 def script() -> NoReturn:
+    """The `hpcddp` console script."""
     status = main(sys.argv[1:])
     # Collecting torch's million objects at exit takes about as long as a short run trains.
     gc.freeze()

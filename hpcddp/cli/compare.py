@@ -22,6 +22,7 @@ MOST_ROWS = 30
 
 
 def main(argv: Sequence[str]) -> int:
+    """Run the command, and return its exit status."""
     parser = Parser("compare", DESCRIPTION)
     parser.add_argument("a", metavar="A", type=Path, help="a snapshot, a model.h5, or a run's folder")
     parser.add_argument("b", metavar="B", type=Path, nargs="?", help="the same, from another run")

@@ -22,6 +22,7 @@ Exit status: 0 if training will work, 2 for a failed check of the environment, 3
 
 
 def main(argv: list[str]) -> int:
+    """Run the command, and return its exit status."""
     parser = option_parser("doctor", DESCRIPTION, OPTIONS, usage="[mpirun -n N] hpcddp doctor [options]")
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
     if asks_for_help(argv):

@@ -13,6 +13,7 @@ no launcher, and overwrites nothing."""
 
 
 def main(argv: Sequence[str]) -> int:
+    """Run the command, and return its exit status."""
     parser = Parser("export", DESCRIPTION)
     parser.add_argument("run", metavar="RUN", type=Path, help="a run's folder or a checkpoint")
     parser.add_argument("out", metavar="OUT", type=Path, help="a new or empty folder")

@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 
 def option_parser(command: str, description: str, names: Collection[str] | None = None, **settings: object) -> Parser:
+    """A parser with flags for these options, or for all."""
     parser = Parser(command, description, add_help=False, **settings)
     parser.add_argument("-h", "--help", action="store_true", help="show this help")
     add_flags(parser, Options, names or [spec.name for spec in fields(Options)])
@@ -25,6 +26,7 @@ def option_parser(command: str, description: str, names: Collection[str] | None 
 
 
 def options_from(parsed: argparse.Namespace) -> Options:
+    """The options among parsed arguments, checked."""
     return Options(**{spec.name: getattr(parsed, spec.name) for spec in fields(Options) if hasattr(parsed, spec.name)})
 
 
@@ -65,4 +67,5 @@ def launch(parse: Callable[[], tuple[Options, T]], work: Callable[["Job", Option
 
 
 def asks_for_help(argv: Sequence[str]) -> bool:
+    """Decided before parsing, which may need a workload."""
     return "-h" in argv or "--help" in argv

@@ -66,6 +66,7 @@ def _without_layout(words: list[str], workload: Any) -> list[str]:
 
 
 def main(argv: Sequence[str]) -> int:
+    """Run the command, and return its exit status."""
     own, words = parse(argv)
     options, workload = load(words)
     machine = describe_machine(own.instance, own.nodes, own.ranks, options.backend, own.rank_memory)

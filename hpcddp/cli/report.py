@@ -11,6 +11,7 @@ verdict, findings, curves and ranks. The page opens offline."""
 
 
 def main(argv: Sequence[str]) -> int:
+    """Run the command, and return its exit status."""
     parser = Parser("report", DESCRIPTION)
     parser.add_argument("folder", metavar="RUN_DIR", type=Path, help="the run's folder")
     parser.add_argument("--out", metavar="FILE", type=Path, help="where to write (default: RUN_DIR/report.html)")

@@ -16,6 +16,7 @@ Everything after the script is the script's own. With --transport mpi, its gloo 
 
 
 def main(argv: list[str]) -> int:
+    """Run the command, and return its exit status."""
     usage = "[mpirun -n N] hpcddp run [options] (SCRIPT | -m MODULE) [ARGS ...]"
     parser = option_parser("run", DESCRIPTION, SCRIPT_OPTIONS, usage=usage)
     parser.add_argument("-m", "--module", action="store_true", help="run a module, as python -m does")

@@ -14,6 +14,7 @@ examples:
 
 
 def main(argv: Sequence[str]) -> int:
+    """Run the command, and return its exit status."""
     parser = Parser(
         "slurm",
         "Print a batch script that runs train (the default), run or doctor.",

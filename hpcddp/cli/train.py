@@ -44,6 +44,7 @@ def _has_unreserved_flag(words: list[str]) -> bool:
 
 
 def main(argv: list[str]) -> int:
+    """Run the command, and return its exit status."""
     parser = make_parser(RESERVED)
     if asks_for_help(argv):
         return show_help(lambda: _help(getattr(parser.parse_known_args(argv)[0], "workload", None)))

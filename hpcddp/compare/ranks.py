@@ -18,6 +18,7 @@ NOT_STORED = 0
 
 
 def compare_ranks(path: Path, rtol: float = 0.0, atol: float = 0.0) -> Comparison:
+    """Compare each rank of one snapshot with its peers."""
     with reading(path) as snapshot, explaining_damage(path):
         result = Comparison([str(path)], [snapshot.step])
         tables, store, hosts = read_tables(snapshot.file), Store(snapshot.file), snapshot.hosts()

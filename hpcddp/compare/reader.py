@@ -103,6 +103,7 @@ def locate(path: Path) -> Path:
 
 @contextmanager
 def reading(path: Path) -> Iterator[Snapshot]:
+    """An open snapshot with its attributes."""
     with open_snapshot(path) as file:
         try:
             attrs = file.attrs
@@ -128,6 +129,7 @@ def _text(value: object) -> str:
 
 
 def tensor_at(file: h5py.File, path: str) -> h5py.Dataset:
+    """The dataset at this path, which must hold numbers."""
     found = file[path]
     if not isinstance(found, h5py.Dataset) or found.shape is None or found.dtype.kind not in "biufc":
         raise UsageError(f"{path} in {file.filename} is not an array of numbers; use a file that hpcddp wrote.")
@@ -169,6 +171,7 @@ def scan(dataset: h5py.Dataset, name: str) -> tuple[tuple[int, int], int]:
 
 
 def measure(first: h5py.Dataset, second: h5py.Dataset) -> Gap:
+    """How two stored tensors differ."""
     gap = Gap()
     types = dtype_of(first), dtype_of(second)
     whole_numbers = not any("float" in dtype or "complex" in dtype for dtype in types)

@@ -27,6 +27,7 @@ STORAGE_RTOL = {"bfloat16": 2**-6, "float16": 2**-9}
 
 
 def compare_runs(first: Path, second: Path, rtol: float | None = None, atol: float | None = None) -> Comparison:
+    """Compare the logical tensors of two files."""
     with reading(first) as a, reading(second) as b, explaining_damage(first, second):
         result = Comparison([str(first), str(second)], [a.step, b.step])
         if a.step != b.step:

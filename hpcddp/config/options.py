@@ -164,6 +164,7 @@ class Options:
 
 
 def flag(name: str) -> str:
+    """An option's spelling on the command line."""
     return "--" + name.replace("_", "-")
 
 
@@ -177,6 +178,7 @@ def parse_interval(text: str | int) -> int | None:
 
 
 def parse_size(text: str) -> int:
+    """`--snapshot-limit`, in bytes."""
     found = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?([KMGT]?)(?:I?B)?", text.upper())
     if not found:
         raise UsageError(f"--snapshot-limit {text} is not a size; write bytes, or a size such as 500M or 8G.")
@@ -197,6 +199,7 @@ def parse_period(text: str | None) -> tuple[int | None, float | None]:
 
 
 def parse_ranges(option: str, text: str | None, least: int = 1) -> list[range]:
+    """Numbers and ranges with commas, such as 120-125,300."""
     ranges = []
     for part in [] if text is None else text.split(","):
         found = re.fullmatch(r"([0-9]+)(?:-([0-9]+))?", part.strip())
@@ -207,6 +210,7 @@ def parse_ranges(option: str, text: str | None, least: int = 1) -> list[range]:
 
 
 def parse_balance(text: str | None) -> list[int] | None:
+    """`--balance`: the layers in each stage."""
     if text is None:
         return None
     if not re.fullmatch(r" *[1-9][0-9]* *(, *[1-9][0-9]* *)*", text):
@@ -215,4 +219,5 @@ def parse_balance(text: str | None) -> list[int] | None:
 
 
 def parse_patterns(text: str | None) -> list[str]:
+    """Patterns with commas."""
     return [part.strip() for part in (text or "").split(",") if part.strip()]

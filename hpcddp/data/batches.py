@@ -25,6 +25,7 @@ _STOP_SIGNALS = {signal.SIGUSR1, signal.SIGTERM}
 
 
 def seed_generators(*parts: object) -> None:
+    """Seed the generators of torch, NumPy and Python for one purpose."""
     seed = xxhash.xxh32_intdigest(repr(parts).encode())
     torch.default_generator.manual_seed(seed)
     random.seed(seed)

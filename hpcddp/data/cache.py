@@ -21,6 +21,7 @@ ALWAYS_READ_BYTES = 2**28
 
 
 def cache_folder() -> Path:
+    """Where tokenized data is kept."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "hpcddp")
     return Path(os.environ.get("HPCDDP_CACHE") or default).expanduser().absolute()
 

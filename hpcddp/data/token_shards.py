@@ -15,6 +15,7 @@ _HEADER_BYTES = 1024
 
 
 def smallest_dtype(vocabulary: int) -> str:
+    """Of those that token files use."""
     return "uint16" if vocabulary <= 2**16 else "uint32"
 
 

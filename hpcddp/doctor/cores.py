@@ -64,6 +64,7 @@ def _judge_answers(wrongs: Sequence[int], size: int) -> Row:
 
 
 def judge_speed(seconds: Sequence[float], factor: float) -> Row:
+    """Name the ranks that take `factor` times the usual seconds."""
     if len(seconds) == 1:
         return Row("speed", "not_applicable", f"it takes {seconds[0] * 1e3:.3g} ms; one rank has no peer to compare")
     usual = statistics.median_low(seconds)  # the low one, so that one slow node of two is outvoted

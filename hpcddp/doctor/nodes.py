@@ -32,6 +32,8 @@ class Facts:
 
 
 def own_facts(job: Job) -> Facts:
+    """What this rank can tell of its node."""
+
     def limit(kind: int) -> float:
         soft = resource.getrlimit(kind)[0]
         return math.inf if soft == resource.RLIM_INFINITY else soft

@@ -158,6 +158,7 @@ def find_exclusion(job: str, host: str) -> tuple[str | None, str]:
 
 
 def requeue(job: str, suspects: Sequence[str]) -> None:
+    """Have Slurm start the job again, without a host that is the only suspect."""
     exclusion = None
     if len(suspects) == 1:
         exclusion, reason = find_exclusion(job, suspects[0])
@@ -170,6 +171,7 @@ def requeue(job: str, suspects: Sequence[str]) -> None:
 
 
 def train(job: str, words: Sequence[str], status_file: Path, stop_file: Path, state_file: Path) -> int:
+    """Run the job's training, and requeue it where its ending calls for that."""
     # Job ids come round again, so a first attempt does not trust a file that it finds.
     state = State.load(state_file) if int(os.environ.get("SLURM_RESTART_COUNT", "0")) else State()
     # The status file names the folder too, but a killed rank 0 writes none.
@@ -206,6 +208,7 @@ def train(job: str, words: Sequence[str], status_file: Path, stop_file: Path, st
 
 
 def main(argv: Sequence[str]) -> int:
+    """Run the command, and return its exit status."""
     try:
         if len(argv) < 2 or argv[0] not in JOB_COMMANDS or "SLURM_JOB_ID" not in os.environ:
             raise UsageError(

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def deadline(seconds: float, expired: Callable[[], None]) -> Iterator[None]:
+    """Call `expired` from another thread unless the block finishes in time."""
     timer = threading.Timer(seconds, expired)
     timer.daemon = True
     timer.start()

@@ -12,6 +12,7 @@ from hpcddp.launch.launchers import Launcher, detect
 
 
 def exit_status(error: BaseException) -> int:
+    """The status with which this error ends a process."""
     if isinstance(error, HpcddpError):
         return error.exit_status
     if isinstance(error, SystemExit):
@@ -20,6 +21,7 @@ def exit_status(error: BaseException) -> int:
 
 
 def describe(error: BaseException) -> str:
+    """A message, or for an unexpected error its traceback."""
     if isinstance(error, HpcddpError):
         return str(error)
     if isinstance(error, SystemExit):
@@ -28,6 +30,7 @@ def describe(error: BaseException) -> str:
 
 
 def print_failure(error: BaseException, where: str = "") -> None:
+    """`where` names the rank and host."""
     label = "" if isinstance(error, ParityError) or exit_status(error) == EXIT_STALL else "error: "
     if where:
         label = f"{where} failed:" + (" " if isinstance(error, HpcddpError | SystemExit) else "\n")
@@ -42,6 +45,7 @@ def mark_settled(error: BaseException, speaker: bool, where: str = "") -> None:
 
 
 def is_settled(error: BaseException) -> bool:
+    """Whether the ranks have agreed on who reports it."""
     return "_hpcddp_settled" in vars(error)
 
 
@@ -87,6 +91,7 @@ def _is_busy_gloo_thread(stat: Path) -> bool:
 
 
 def launcher_or_none() -> Launcher:
+    """For paths that must not fail, such as printing an error."""
     try:
         return detect()
     except UsageError:

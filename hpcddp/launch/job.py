@@ -23,7 +23,7 @@ from hpcddp.launch.failures import GRACE_SECONDS, Failure, FailureRegister
 from hpcddp.launch.launchers import Launcher, detect, refuse_hidden_launcher
 from hpcddp.launch.logs import log, start_logging
 from hpcddp.launch.progress import Progress
-from hpcddp.launch.topology import Topology, cpu_quota, own_seat
+from hpcddp.launch.topology import Topology, cpu_quota, own_rank_info
 
 if TYPE_CHECKING:
     from torch.distributed import Store
@@ -95,7 +95,7 @@ class Job:
         self.channel: Channel
         if use_mpi or launcher.protocol == "none":
             self.channel = mpi.MpiChannel(launcher) if use_mpi else Channel()
-            self._find_seats(getattr(self.channel, "first_on_node", None))
+            self._find_topology(getattr(self.channel, "first_on_node", None))
             self.meeting = rendezvous.meet_over(self.channel, self.topology, interface)
             one_node = len(self.topology.nodes) == 1
             self.address = self.channel.together(lambda: rendezvous.own_address(self.meeting, interface, one_node))
@@ -118,10 +118,10 @@ class Job:
         if launcher.name == "torchrun":  # a node does not count a restart that another node caused
             counts = self.channel.allgather(int(env.get("TORCHELASTIC_RESTART_COUNT", 0)))
             env["TORCHELASTIC_RESTART_COUNT"] = str(max(self._round, *counts))
-        self._find_seats(None)
+        self._find_topology(None)
 
-    def _find_seats(self, node: object) -> None:
-        self.topology = Topology(self.channel.rank, self.channel.allgather(own_seat(node)), cpu_quota())
+    def _find_topology(self, node: object) -> None:
+        self.topology = Topology(self.channel.rank, self.channel.allgather(own_rank_info(node)), cpu_quota())
 
     def _export(self) -> None:
         """Set what torchrun would, over whatever the environment said."""

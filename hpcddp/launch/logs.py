@@ -19,6 +19,7 @@ class _Handler(logging.Handler):
 
 
 def start_logging(rank: int) -> None:
+    """Rank 0 logs information, and the others only errors."""
     if not log.handlers:
         log.addHandler(_Handler())
         log.propagate = False

@@ -30,6 +30,7 @@ def load_library() -> Any:
 
 
 def library_name() -> str:
+    """The MPI library's name and version."""
     return " ".join(load_library().Get_library_version().strip("\0").splitlines()[0].split(",")[0].split())
 
 
@@ -43,6 +44,7 @@ def speaks(launcher: Launcher) -> bool:
 
 
 def mismatch(launcher: Launcher, detail: str) -> UsageError:
+    """The error for an MPI library that cannot talk to its launcher."""
     error = UsageError(
         f"{launcher.name} started this job, but mpi4py loaded {library_name()}: {detail}. Launch with that "
         "library's own mpirun, or point mpi4py at the launcher's library (module load, or MPI4PY_LIBMPI=/path/to/"

@@ -26,6 +26,7 @@ def interfaces() -> dict[str, str]:
 
 
 def addresses_of(interface: str) -> list[str]:
+    """Refuses an interface that is not up."""
     known = interfaces()
     if interface not in known.values():
         raise UsageError(
@@ -86,4 +87,5 @@ def choose(offered: Sequence[str], trials: dict[str, list[str | None]]) -> str:
 
 
 def listen(address: str, port: int = 0) -> socket.socket:
+    """A server socket, by default on any free port."""
     return socket.create_server((address, port), backlog=4096)

@@ -48,6 +48,7 @@ class Rendezvous:
 
 
 def bind_store(address: str) -> Rendezvous:
+    """Reserve the port of the store that rank 0 will serve."""
     wanted = os.environ.get("MASTER_PORT", "0")
     try:
         listener = network.listen(address, int(wanted))
@@ -85,6 +86,7 @@ def meet_over(channel: Channel, topology: Topology, interface: str | None) -> Re
 
 
 def environment_has_one_node() -> bool:
+    """By torchrun's variables."""
     env = os.environ
     return env.get("LOCAL_WORLD_SIZE") == env["WORLD_SIZE"] or env["MASTER_ADDR"].startswith(("127.", "localhost"))
 

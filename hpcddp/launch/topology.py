@@ -9,7 +9,7 @@ import psutil
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankInfo:
     """What one rank knows of its own place."""
 
     node: object  # equal on the ranks that share a node
@@ -19,14 +19,16 @@ class Seat:
 
 
 def kernel_id() -> str:
+    """The same for all processes on one machine, whatever their host names."""
     path = Path("/proc/sys/kernel/random/boot_id")
     return path.read_text().strip() if path.exists() else os.uname().nodename
 
 
-def own_seat(node: object = None) -> Seat:
+def own_rank_info(node: object = None) -> RankInfo:
+    """Where this rank runs, and on which CPUs."""
     host, kernel = os.uname().nodename, kernel_id()
     cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    return Seat((host, kernel) if node is None else node, host, kernel, tuple(sorted(cpus)))
+    return RankInfo((host, kernel) if node is None else node, host, kernel, tuple(sorted(cpus)))
 
 
 def cpu_quota() -> float:
@@ -39,20 +41,20 @@ def cpu_quota() -> float:
 
 
 class Topology:
-    def __init__(self, rank: int, seats: list[Seat], quota: float = float("inf")) -> None:
+    def __init__(self, rank: int, ranks_info: list[RankInfo], quota: float = float("inf")) -> None:
         members: dict[object, list[int]] = {}
-        for other, seat in enumerate(seats):
-            members.setdefault(seat.node, []).append(other)
-        mine = seats[rank]
+        for other, info in enumerate(ranks_info):
+            members.setdefault(info.node, []).append(other)
+        mine = ranks_info[rank]
         self.nodes = list(members.values())
-        self.hosts = [seat.host for seat in seats]
+        self.hosts = [info.host for info in ranks_info]
         self.node = list(members).index(mine.node)
         self.local_rank = members[mine.node].index(rank)
         self.local_size = len(members[mine.node])
         self.cpus = mine.cpus
-        sharers = Counter(cpu for seat in seats if seat.kernel == mine.kernel for cpu in seat.cpus)
+        sharers = Counter(cpu for info in ranks_info if info.kernel == mine.kernel for cpu in info.cpus)
         self.cpus_in_use = len(sharers)
-        self.machine_ranks = sum(seat.kernel == mine.kernel for seat in seats)
+        self.machine_ranks = sum(info.kernel == mine.kernel for info in ranks_info)
         self.cpu_share = round(min(sum(1 / sharers[cpu] for cpu in mine.cpus), quota / self.local_size), 6)
 
     @property

@@ -13,6 +13,7 @@ _LARGE = 1 << 18  # parameters; gathering fewer on their own costs more in laten
 
 
 def count_parameters(module: nn.Module) -> int:
+    """The elements of its parameters, each tied one once."""
     return sum(parameter.numel() for parameter in module.parameters())
 
 

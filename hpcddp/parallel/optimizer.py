@@ -45,6 +45,7 @@ def make_optimizer(factory: OptimizerFactory, model: nn.Module) -> Optimizer:
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    """Those of all its groups."""
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 

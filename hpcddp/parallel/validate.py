@@ -22,6 +22,7 @@ def check_shardable(model: nn.Module) -> None:
 
 
 def hook_on_shard(name: str) -> UsageError:
+    """The refusal of a gradient hook on a parameter that is split."""
     return UsageError(
         f"{name} has a gradient hook, which would never run on its whole gradient: each rank has only a shard of that. "
         "Register the hook in forward(), on a view of the weight, or use --strategy zero1 without --tensor-parallel."

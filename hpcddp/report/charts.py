@@ -54,6 +54,7 @@ def short(value: float, digits: int = 4) -> str:
 
 
 def svg(width: int, height: int, label: str, *parts: object) -> Markup:
+    """A picture with a label for screen readers."""
     return tag("svg", *parts, viewBox=f"0 0 {width} {height}", role="img", aria_label=label)
 
 

@@ -40,6 +40,7 @@ class Row:
 
 
 def divergence(run: Run) -> Markup | None:
+    """The section that maps which ranks and tensors differ."""
     findings = [*run.findings("findings"), *run.findings("transient")]
     steps = {finding.get("step") for finding in findings}
     figures: dict[object, Markup] = {}

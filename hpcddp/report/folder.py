@@ -43,6 +43,7 @@ class Run:
 
 
 def read_run(folder: Path) -> Run:
+    """As much of a run's folder as can be read."""
     if not folder.is_dir():
         state = "is a file" if folder.exists() else "does not exist"
         raise UsageError(f"{folder} {state}; give a run's folder, the one that --out named.")

@@ -15,6 +15,7 @@ STRAGGLER = 1.25
 
 
 def curves(run: Run) -> Markup:
+    """The section of metrics over steps."""
     if not run.metrics:
         why = "No metrics were logged: the run did not reach a logged step, or the loop is a script's own (hpcddp run)."
         return tag("section", tag("h2", "Training"), tag("p", why, class_="quiet"))
@@ -61,6 +62,7 @@ def _byte_unit(values: np.ndarray) -> tuple[str, int]:
 
 
 def by_rank(run: Run) -> Markup | None:
+    """The section of time and memory by rank."""
     hosts = run.ranks.get("hosts") or []
     compute, step, memory = (
         _by_rank(run, key, len(hosts)) for key in ("compute_seconds", "step_seconds", "peak_memory_bytes")

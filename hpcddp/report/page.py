@@ -24,6 +24,7 @@ HEAD = Markup(
 
 
 def write_report(folder: Path, out: Path | None = None) -> Path:
+    """Write the page, by default into the run's folder, and return its path."""
     out = out or folder / "report.html"
     page = render(read_run(folder))
     # A browser that reloads the page of a running job never sees half of it.
@@ -40,6 +41,7 @@ def write_report(folder: Path, out: Path | None = None) -> Path:
 
 
 def render(run: Run) -> str:
+    """The whole page."""
     sections = [findings(run), divergence(run), checks(run), curves(run), by_rank(run), _setup(run)]
     notices = [tag("p", notice, class_="notice unsure") for notice in run.notices]
     written = f"Written by hpcddp {__version__} on {datetime.now().astimezone():%Y-%m-%d at %H:%M %Z}."

@@ -17,6 +17,7 @@ QUESTIONS = {
 
 
 def verdict(run: Run) -> Markup:
+    """The page's headline and main facts."""
     tone, headline, sentence = _outcome(run)
     result = run.result
     logged = run.metrics[-1]["step"] if run.metrics else None
@@ -83,6 +84,7 @@ def _heading(finding: dict[str, Any]) -> str:
 
 
 def findings(run: Run) -> Markup:
+    """The section of errors, findings and warnings."""
     sections = []
     if error := run.result.get("error"):
         where = f"Rank {error['rank']} on {error.get('host')}" if error.get("rank") is not None else "The job"
@@ -113,6 +115,7 @@ def _card(finding: dict[str, Any], tone: str) -> Markup:
 
 
 def checks(run: Run) -> Markup | None:
+    """The section of what each check covered."""
     rows = []
     for name, check in (run.result.get("checks") or {}).items():
         status = str(check.get("status"))

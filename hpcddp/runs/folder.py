@@ -32,14 +32,17 @@ _SECRET = re.compile("KEY|TOKEN|SECRET|PASSW|CREDENTIAL|AUTH")
 
 
 def new_folder() -> Path:
+    """A name under runs/ that no other run has."""
     return Path("runs") / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
 
 
 def step_name(step: int) -> str:
+    """Names that sort in the order of their steps."""
     return f"step-{step:08d}"
 
 
 def versions() -> dict[str, str]:
+    """Of Python and of the packages that can change a result."""
     found = {"hpcddp": __version__, "python": platform.python_version()}
     for name in _PACKAGES:
         try:
@@ -50,6 +53,7 @@ def versions() -> dict[str, str]:
 
 
 def recorded_environment() -> dict[str, str]:
+    """The variables that can change a result, without secrets."""
     allowed = sorted(name for name in os.environ if _ALLOWED.fullmatch(name) and not _SECRET.search(name))
     return {name: re.sub(r"://[^/@\s]*@", "://", os.environ[name]) for name in allowed}
 
@@ -68,6 +72,7 @@ def to_json(value: Any, indent: int | None = None) -> str:
 
 
 def sync_to_disk(path: Path) -> None:
+    """Wait until a file or a folder's entries are stored."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -80,6 +85,7 @@ def sync_to_disk(path: Path) -> None:
 
 @contextmanager
 def writing(what: Path) -> Iterator[None]:
+    """Turn a failure of the file system into one message."""
     try:
         yield
     except OSError as error:
@@ -87,6 +93,7 @@ def writing(what: Path) -> Iterator[None]:
 
 
 def cannot_write(what: Path, error: BaseException) -> HpcddpError:
+    """The message for a failed write, with the system's reason."""
     cause: BaseException | None = error
     while cause is not None and not getattr(cause, "errno", None):
         cause = cause.__cause__ or cause.__context__
@@ -98,6 +105,7 @@ def cannot_write(what: Path, error: BaseException) -> HpcddpError:
 
 
 def write_atomically(path: Path, text: str) -> None:
+    """A reader sees the old text or the new, never a part."""
     partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
     with writing(path):
         try:

@@ -64,6 +64,7 @@ class RankFile:
 
 
 def write_metadata(folder: Path, written: Sequence[tuple[SavePlan, list[Any]]]) -> None:
+    """Write the index of all ranks' files."""
     writer = dcp.FileSystemWriter(folder)
     writer.set_up_storage_writer(True)
     writer.finish(

@@ -157,6 +157,7 @@ def _float8_values(dtype: str) -> np.ndarray:
 
 
 def write_tables(file: h5py.File, tables: Iterable[Table]) -> None:
+    """Store the digest tables under /digests."""
     import h5py
 
     digests = file.create_group("digests")

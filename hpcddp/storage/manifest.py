@@ -27,6 +27,7 @@ class Damaged(UsageError):
 
 
 def file_digest(path: Path) -> str:
+    """XXH3-128, in hexadecimal."""
     digest, block = xxhash.xxh3_128(), bytearray(1 << 20)
     with open(path, "rb", buffering=0) as file:
         while size := file.readinto(block):
@@ -39,6 +40,7 @@ def _digest(content: Manifest) -> str:
 
 
 def write_manifest(folder: Path, content: Manifest) -> None:
+    """Adds the format version and the manifest's own digest."""
     version = REFERRING_FORMAT if content.get("base_model", {}).get("weights") else FORMAT
     content = json.loads(json.dumps({"format": version, **content}))
     (folder / NAME).write_text(json.dumps({**content, "digest": _digest(content)}, indent=1))
@@ -46,6 +48,7 @@ def write_manifest(folder: Path, content: Manifest) -> None:
 
 
 def read_manifest(folder: Path) -> Manifest:
+    """Raises `Damaged` unless it matches its digest, and refuses a newer format."""
     try:
         content = dict(json.loads((folder / NAME).read_bytes()))
     except (OSError, ValueError, TypeError) as error:
@@ -85,6 +88,7 @@ def list_checkpoints(folder: Path) -> list[Path]:
 
 
 def step_of(checkpoint: Path) -> int:
+    """By its folder's name."""
     return int(checkpoint.name.removeprefix("step-"))
 
 

@@ -72,6 +72,7 @@ def _scannable(tensor: Tensor) -> Tensor:
 
 
 def is_finite(tensor: Tensor, allow_infinity: bool = False) -> bool:
+    """Whether it has no NaN and, unless that is allowed, no infinity."""
     if not (tensor.is_floating_point() or tensor.is_complex()):
         return True
     tensor = _scannable(tensor)

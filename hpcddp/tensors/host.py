@@ -8,6 +8,7 @@ from torch import Tensor
 
 
 def dtype_name(dtype: torch.dtype) -> str:
+    """`float32`, as files record it."""
     return str(dtype).removeprefix("torch.")
 
 

@@ -95,6 +95,7 @@ def share(total: int, parts: int, index: int) -> range:
 
 
 def non_finite_rows(value: Any, rows: int) -> list[int]:
+    """The samples of a batch that hold a NaN or an infinity."""
     bad = torch.zeros(rows, dtype=torch.bool)
     for tensor in tensors_in(value):
         if tensor.is_floating_point() and tensor.shape[:1] == (rows,) and tensor.numel():

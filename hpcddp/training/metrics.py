@@ -18,6 +18,7 @@ _BAR = "{n_fmt}/{total_fmt} |{bar}| {remaining} left{postfix}"
 
 
 def clock(seconds: float) -> str:
+    """`1:02:03`."""
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02d}:{rest:02d}"
 

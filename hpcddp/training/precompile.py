@@ -19,6 +19,7 @@ _STEPS = 10
 
 
 def check_compiler() -> None:
+    """Refuse --precompile where the compiler's driver is missing."""
     if shutil.which(COMPILER) is None:
         raise UsageError(
             f"--precompile needs {COMPILER}, which is not on PATH; activate the environment that has torch-neuronx."
@@ -26,6 +27,7 @@ def check_compiler() -> None:
 
 
 def extract_graphs(world: World, run_plan: RunPlan) -> None:
+    """Trace the steps and the evaluation that a run would. Every rank must call it."""
     log.info("extracting graphs: values are garbage in this pass, so nothing is checked or saved")
     engine = run_plan.build_engine(world)
     if run_plan.options.audit:  # capturing gradients is part of the graph

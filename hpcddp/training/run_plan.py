@@ -95,6 +95,7 @@ def build_optimizer(options: Options, workload: Any, model: nn.Module) -> torch.
 
 
 def check_optimizer_options(options: Options, workload: Any) -> None:
+    """Refuse options that a workload's own optimizer would ignore."""
     given = [flag(name) for name in ("optimizer", "momentum", "weight_decay") if getattr(options, name) is not None]
     if given and method(workload, "optimizer"):
         raise UsageError(

@@ -31,6 +31,7 @@ _OTHER_NAMES = {  # as other trainers have them
 
 
 def load_class(spec: str) -> type:
+    """The class that `--workload` names."""
     if spec in BUILT_IN:
         spec = f"hpcddp.workloads.{spec}:{spec.capitalize()}"
     where, _, name = spec.rpartition(":")
@@ -53,6 +54,7 @@ def load_class(spec: str) -> type:
 
 
 def check_workload(cls: type) -> None:
+    """Refuse a class that is no dataclass with the three methods."""
     if not dataclasses.is_dataclass(cls):
         raise UsageError(f"{cls.__name__} is not a dataclass; put @dataclass above it, and its fields become options.")
     if missing := [name for name in ("model", "dataset", "loss") if not callable(getattr(cls, name, None))]:
@@ -177,4 +179,5 @@ def instantiate(cls: type, flags: Sequence[str], assignments: Sequence[str]) -> 
 
 
 def field_values(workload: Any) -> dict[str, Any]:
+    """A workload's options, as its run records them."""
     return {name: getattr(workload, name) for name in field_types(type(workload))}

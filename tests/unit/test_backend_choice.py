@@ -14,7 +14,7 @@ from hpcddp.config.settings import EngineConfig
 from hpcddp.errors import UsageError
 from hpcddp.instances import GIB, INSTANCES
 from hpcddp.launch import network
-from hpcddp.launch.topology import Seat, Topology
+from hpcddp.launch.topology import RankInfo, Topology
 from tests import launching
 from tests.standins.nodes import make_node
 
@@ -58,7 +58,7 @@ def node(monkeypatch, tmp_path):
 
 
 def topology(*hosts):
-    return Topology(0, [Seat(host, f"node{host}", str(host), (0,)) for host in hosts])
+    return Topology(0, [RankInfo(host, f"node{host}", str(host), (0,)) for host in hosts])
 
 
 def blocks(*ranks_by_node):

@@ -10,7 +10,7 @@ from hpcddp.errors import UsageError
 from hpcddp.launch import network
 from hpcddp.launch.control import ControlServer, ask
 from hpcddp.launch.launchers import detect
-from hpcddp.launch.topology import Seat, Topology
+from hpcddp.launch.topology import RankInfo, Topology
 from hpcddp.runs import lock
 
 STEP = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "3"}
@@ -41,7 +41,7 @@ def test_a_stale_world_size_is_not_one_rank():
 
 
 def topology(hosts, rank=0, cpus=lambda rank: (0, 1, 2, 3)):
-    return Topology(rank, [Seat(host, host, host, cpus(number)) for number, host in enumerate(hosts)])
+    return Topology(rank, [RankInfo(host, host, host, cpus(number)) for number, host in enumerate(hosts)])
 
 
 @pytest.mark.parametrize(

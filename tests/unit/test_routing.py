@@ -7,7 +7,7 @@ from hpcddp.backends.hardware import Hardware
 from hpcddp.backends.routing import Nodes, Routing, check_mesh, check_tied_group
 from hpcddp.errors import UsageError
 from hpcddp.instances import INSTANCES
-from hpcddp.launch.topology import Seat, Topology
+from hpcddp.launch.topology import RankInfo, Topology
 from hpcddp.mesh import Mesh
 
 TRN1, TRN2 = Nodes(INSTANCES["trn1.32xlarge"], 32), Nodes(INSTANCES["trn2.48xlarge"], 64)
@@ -59,7 +59,7 @@ def test_pairs_on_the_torus(ranks, joined):
 
 def job_on(product, on_neuron=True):
     choice = BackendChoice("neuron", "", Hardware(product, 16, 0, 16), on_neuron)
-    return choice, Topology(0, [Seat(0, "node", "0", (0,))] * 64)
+    return choice, Topology(0, [RankInfo(0, "node", "0", (0,))] * 64)
 
 
 def test_a_job_is_refused_or_warned_only_on_known_neuron_devices():

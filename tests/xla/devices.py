@@ -21,7 +21,7 @@ from hpcddp.backends.hardware import find_hardware
 from hpcddp.backends.xla import XlaBackend
 from hpcddp.launch.channel import Channel
 from hpcddp.launch.progress import Progress
-from hpcddp.launch.topology import Topology, own_seat
+from hpcddp.launch.topology import Topology, own_rank_info
 from hpcddp.world import World
 
 
@@ -84,7 +84,7 @@ def _share_compilations(gate):
 def _open_world(shared):
     xm.set_replication(torch_xla.device(), xm.get_xla_supported_devices())
     rank, size = xr.global_ordinal(), shared.gate.parties
-    topology = Topology(rank, [own_seat()] * size)
+    topology = Topology(rank, [own_rank_info()] * size)
     job = SimpleNamespace(
         rank=rank, size=size, channel=ThreadChannel(rank, shared), topology=topology, progress=Progress()
     )

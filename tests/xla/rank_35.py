@@ -13,7 +13,7 @@ from hpcddp.launch.channel import Channel
 from hpcddp.launch.job import Job
 from hpcddp.launch.launchers import Launcher
 from hpcddp.launch.rendezvous import Rendezvous
-from hpcddp.launch.topology import Seat, Topology
+from hpcddp.launch.topology import RankInfo, Topology
 
 
 class Rank35(Job):
@@ -26,8 +26,10 @@ class Rank35(Job):
             Channel(),
             Rendezvous("127.0.0.1", 29500),
         )
-        seats = [Seat(rank // 32, f"node{rank // 32}", str(rank // 32), tuple(range(128))) for rank in range(64)]
-        self.topology = Topology(35, seats)
+        ranks_info = [
+            RankInfo(rank // 32, f"node{rank // 32}", str(rank // 32), tuple(range(128))) for rank in range(64)
+        ]
+        self.topology = Topology(35, ranks_info)
         self.address = "127.0.0.1"
         self._export()
 

@@ -29,6 +29,7 @@ _SHOWN_RUNS = 8
 
 
 def is_shard(path: Path) -> bool:
+    """Whether the file holds tokens, and not text or records."""
     return kind_of(path) in ("npy", "bin")
 
 
@@ -132,6 +133,7 @@ def report_store(names: str, store: TokenStore, context: int) -> None:
 
 
 def report_rows(label: str, rows: TokenRows) -> None:
+    """Log what was read, and warn of what was cut or left out."""
     summary = rows.summary
     share = summary["tokens"] / (len(rows) * rows.context)
     records, samples = counted(summary["records"], "record"), counted(len(rows), "sample")
