@@ -39,10 +39,18 @@ def tiny_model(family):
             with torch.device("meta"):
                 if sum(parameter.numel() for parameter in build().parameters()) > MOST_PARAMETERS:
                     continue
+            build = without_sampling(build)
             return build, families.train_plainly(build, STEPS)
         except Exception:  # any at all: this is transformers alone, with sizes that it may not like
             continue
     return None
+
+
+def without_sampling(build):
+    """A router that samples in training mode, as PhiMoE's does, draws other numbers under hpcddp."""
+    model, before = build(), torch.get_rng_state()
+    model(input_ids=families.batch(0)[0])
+    return build if torch.equal(before, torch.get_rng_state()) else lambda: build().eval()
 
 
 def outcome(world, build, plain, layout):
