@@ -162,6 +162,12 @@ def refreshed_attributes(module: nn.Module) -> set[str | None]:
     return {getattr(hook, field, None) for hook in forward_hooks(module) for field in ("name", "_tensor_name")}
 
 
+def stop_kernel_swaps(module: nn.Module) -> None:
+    """Keep a model of transformers' from looking for kernels for its device at each train() and eval()."""
+    if vars(module).get("_use_kernels"):
+        vars(module)["_use_kernels"] = False
+
+
 # Optimizers.
 
 

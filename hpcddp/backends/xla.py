@@ -18,7 +18,7 @@ from hpcddp.backends.base import Backend
 from hpcddp.backends.environment import compiler_narrows
 from hpcddp.backends.group import Group
 from hpcddp.backends.xla_group import XlaGroup
-from hpcddp.compat import BatchNorm
+from hpcddp.compat import BatchNorm, stop_kernel_swaps
 from hpcddp.errors import UsageError
 from hpcddp.tensors.nested import map_leaves, tensors_in
 
@@ -158,6 +158,7 @@ class XlaBackend(Backend):
 
     def prepare_model(self, model: nn.Module) -> None:
         for module in model.modules():
+            stop_kernel_swaps(module)  # which refuse an XLA device
             if type(module).forward is BatchNorm.forward:
                 module.forward = MethodType(_batch_norm, module)
 

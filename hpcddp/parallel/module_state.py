@@ -101,7 +101,9 @@ class ModuleState:
     """The state of some modules, without their children, as it is now. `weights` are parameters to include."""
 
     def __init__(self, modules: Iterable[nn.Module], weights: Iterable[Tensor] = ()) -> None:
-        self._modules = [(module, attributes(module)) for module in modules]
+        # torch_xla's FSDP wrappers keep in their attributes what backward has still to do.
+        own = [module for module in modules if not type(module).__module__.startswith("torch_xla")]
+        self._modules = [(module, attributes(module)) for module in own]
         values = {id(value): value for _, found in self._modules for value in found.values()}
         self._contents = {key: (value, held) for key, value in values.items() if (held := _content(value)) is not None}
         self.weights = {weight: weight.detach().clone() for weight in weights}

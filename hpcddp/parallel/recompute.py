@@ -60,8 +60,6 @@ class Recomputed:
     @torch.compiler.disable(recursive=False)
     def _keeping_state(self, args: Any, kwargs: Any) -> Any:
         modules = [module for owner in self._owners for module in owner.modules()]
-        # torch_xla's FSDP wrappers keep in their attributes what backward has still to do.
-        modules = [module for module in modules if not type(module).__module__.startswith("torch_xla")]
         weights = [weight for owner in self._owners for weight in owner.parameters() if not is_dtensor(weight)]
         weights = [weight for weight in weights if not weight.is_meta]
         if self._backend.lazy:  # comparing values would cut the graph

@@ -199,6 +199,22 @@ def test_the_llm_workload_compiles_in_two_steps_whatever_its_rows_hold(train, ma
     assert last["eval"]["loss"] == pytest.approx(tiny.plain_loss(model.eval(), workload.eval_dataset()), abs=1e-5)
 
 
+def test_a_model_as_from_pretrained_leaves_it_can_be_evaluated(tmp_path):
+    import transformers
+
+    from tests.llm import families, tiny
+
+    base, (tokens, target) = tiny.save_model(tmp_path), families.batch(0)
+
+    def load():
+        return transformers.AutoModelForCausalLM.from_pretrained(base, dtype="float32", use_cache=False).train()
+
+    with hpcddp.init(backend="xla") as world:
+        found = families.split(world, load).evaluate([({"input_ids": tokens}, target)])
+    total, count = families.loss(load()(input_ids=tokens), target)
+    assert found["loss"] == pytest.approx((total / count).item(), rel=1e-5)
+
+
 @every_strategy
 def test_more_microbatches_make_no_larger_graph_and_no_new_one(train, strategy):
     def largest_graph(microbatches):
