@@ -21,15 +21,14 @@ Attribute = tuple[str, str]  # a module's path, and a name in it
 class RemoteParameter(nn.Parameter):
     """Another stage's weight. It is on the meta device, where some kernels give uninitialised memory and no error."""
 
-    running_on: torch.device | None = None  # while a stage runs
-    hpcddp_name: str
+    guarded = False  # while a stage runs
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = function.__self__.__name__ if function.__name__ in ("__get__", "__set__") else function.__name__
-        if cls.running_on is not None and name == "device":
-            return cls.running_on
-        if cls.running_on is not None and name not in _METADATA:
+        if name == "device":  # models take their own device from their first weight
+            return vars(args[0]).get("hpcddp_device", torch.device("meta"))
+        if cls.guarded and name not in _METADATA:
             operands = [*args, *(kwargs or {}).values()]
             operands += [item for operand in operands if isinstance(operand, list | tuple) for item in operand]
             weight = next(vars(operand)["hpcddp_name"] for operand in operands if isinstance(operand, cls))
@@ -49,7 +48,7 @@ class StageGuard:
         for raw, parameter in model.module.named_parameters():
             if plain_name(raw) not in model.parameters:
                 parameter.__class__ = RemoteParameter
-                vars(parameter)["hpcddp_name"] = plain_name(raw)
+                vars(parameter).update(hpcddp_name=plain_name(raw), hpcddp_device=model.backend.device)
         self._paths = {module: plain_name(path) for path, module in model.module.named_modules()}
         own_ranks, own = model.mesh.size // model.mesh.stage, set(model.root.modules())
         self._own = [module for module in self._paths if module in own]
@@ -71,11 +70,11 @@ class StageGuard:
                 stack.enter_context(self._noting_reads())
             if sum(tensor.requires_grad for tensor in received) > 1:
                 stack.enter_context(patch("torch.autograd.grad", _within_stage(torch.autograd.grad, received)))
-            RemoteParameter.running_on = self._model.backend.device
+            RemoteParameter.guarded = True
             try:
                 yield
             finally:
-                RemoteParameter.running_on = None
+                RemoteParameter.guarded = False
 
     @contextmanager
     def _noting_reads(self) -> Iterator[None]:

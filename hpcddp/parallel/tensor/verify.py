@@ -63,7 +63,8 @@ class _Enough(Exception):
 
 def verify_plan(outline: nn.Module, plan: TensorPlan, sequence: bool, inputs: Any) -> None:
     """`outline` is a copy of the model from before the split, on the meta device. It is used up."""
-    outline.eval()
+    for module in outline.modules():  # not by eval(), whose overrides may want real weights
+        module.training = False
     inputs = _short_input(outline, map_leaves(lambda tensor: tensor.detach().cpu(), inputs), plan.degree)
     with torch.random.fork_rng([]), torch.enable_grad():
         torch.default_generator.manual_seed(0)

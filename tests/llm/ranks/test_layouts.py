@@ -4,6 +4,7 @@ from functools import cache
 
 import pytest
 import torch
+import transformers
 
 import hpcddp
 from tests.llm import families
@@ -23,14 +24,14 @@ def expected(family):
     return families.train_plainly(builder(family))
 
 
-def assert_matches(engine, plain):
+def assert_matches(world, engine, plain):
     weights, history = families.train(engine)
-    if engine.parallel.job.rank == 0:
+    if world.rank == 0:
         plain_weights, plain_history = plain()
         assert min(plain_history[1::2]) > 1.5 * families.CLIP, "the clipping must bite"
         assert history == pytest.approx(plain_history[-len(history) :], rel=1e-5)
         assert families.largest_gap(weights, plain_weights) < 1e-5
-    hpcddp.check_parity(hpcddp.World(engine.parallel.job, engine.parallel.backend), engine)
+    hpcddp.check_parity(world, engine)
 
 
 @pytest.mark.parametrize("sequence", [False, True], ids=["whole", "sequence"])
@@ -43,13 +44,27 @@ def test_family(world, family, strategy, degree, sequence):
     engine = families.split(world, builder(family), **layout)
     whole = sum(map(torch.Size.numel, map(torch.Size, engine.parallel.index.shapes.values())))
     assert sum(piece.tensor.numel() for piece in engine.tensors("weights")) < 1.5 * whole / degree
-    assert_matches(engine, lambda: expected(family))
+    assert_matches(world, engine, lambda: expected(family))
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "zero1", "fsdp"])
 def test_stages_need_no_wrapper(world, strategy):
     engine = families.split(world, builder("gemma2"), strategy=strategy, stages=2, activation_checkpointing=True)
-    assert_matches(engine, lambda: expected("gemma2"))
+    assert_matches(world, engine, lambda: expected("gemma2"))
+
+
+def test_a_users_own_from_pretrained_with_an_evaluation_midway(world, folder):
+    world.job.channel.on_root(lambda: builder("llama")().save_pretrained(folder))
+
+    def build():
+        return transformers.AutoModelForCausalLM.from_pretrained(folder).train()
+
+    engine = families.split(world, build, tensor_parallel=2, stages=2, strategy="fsdp", activation_checkpointing=True)
+    families.train(engine, 2)
+    inputs, target = families.batch(2)
+    scores = engine.evaluate([({"input_ids": inputs}, target)])
+    assert scores["loss"] == pytest.approx(expected("llama")[1][4], rel=1e-5)
+    assert_matches(world, engine, lambda: expected("llama"))
 
 
 def test_a_decoder_that_runs_a_block_twice_is_refused(world):
@@ -67,7 +82,9 @@ def test_a_decoder_that_runs_a_block_twice_is_refused(world):
 @pytest.mark.parametrize("strategy", ["ddp", "zero1", "fsdp"])
 def test_two_by_two_by_two(world, strategy):
     layout = {"tensor_parallel": 2, "stages": 2, "sequence_parallel": True, "activation_checkpointing": True}
-    assert_matches(families.split(world, builder("qwen3"), strategy=strategy, **layout), lambda: expected("qwen3"))
+    assert_matches(
+        world, families.split(world, builder("qwen3"), strategy=strategy, **layout), lambda: expected("qwen3")
+    )
 
 
 @pytest.mark.parametrize(
@@ -80,7 +97,7 @@ def test_two_by_two_by_two(world, strategy):
 )
 def test_lora(world, family, layout):
     build = builder(family, lora=LORA)
-    assert_matches(families.split(world, build, **layout), lambda: families.train_plainly(build))
+    assert_matches(world, families.split(world, build, **layout), lambda: families.train_plainly(build))
 
 
 def test_a_checkpoint_resumes_under_any_other_layout(world, folder):
@@ -97,7 +114,7 @@ def test_a_checkpoint_resumes_under_any_other_layout(world, folder):
         if steps < len(layouts):
             families.train(engine, steps)
             hpcddp.save_checkpoint(engine, folder)
-    assert_matches(engine, lambda: expected("qwen3"))
+    assert_matches(world, engine, lambda: expected("qwen3"))
 
 
 def test_dropout_differs_between_slices_and_is_repeated_when_recomputed(world):
@@ -118,7 +135,7 @@ def test_dropout_differs_between_slices_and_is_repeated_when_recomputed(world):
 def test_a_large_model_is_verified_by_its_blocks(world, monkeypatch, sequence):
     monkeypatch.setattr("hpcddp.parallel.tensor.verify._WHOLE_PARAMETERS", 0)
     layout = {"tensor_parallel": 4, "sequence_parallel": sequence}
-    assert_matches(families.split(world, builder("gemma2"), **layout), lambda: expected("gemma2"))
+    assert_matches(world, families.split(world, builder("gemma2"), **layout), lambda: expected("gemma2"))
     # OLMo 2 normalises over all heads, so a plan that keeps them apart is wrong.
     plan = {"model.layers.*.self_attn.v_proj": "colwise", "model.layers.*.self_attn.o_proj": "rowwise"}
     plan |= {"model.layers.*.self_attn.q_proj": "colwise", "model.layers.*.self_attn.k_proj": "colwise"}
