@@ -1,8 +1,7 @@
 """PyTorch/XLA, which is how trn1 trains. Importing this file starts torch_xla, so the environment comes first."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from functools import cache
+from contextlib import contextmanager
 from types import MethodType
 from typing import Any
 
@@ -56,17 +55,11 @@ def _batch_norm(layer: Any, x: Tensor) -> Tensor:
     return (y if layer.bias is None else y + layer.bias.view(shape)).to(x.dtype)
 
 
-@cache
-def _autocast_attention() -> torch.library.Library:
+@torch.library.impl("aten::scaled_dot_product_attention", "AutocastXLA")
+def _autocast_attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """XLA's autocast leaves attention's inputs alone, and a rotary embedding makes only two of the three fp32."""
-
-    def attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        inputs = [tensor.to(torch.get_autocast_dtype("xla")) for tensor in (query, key, value)]
-        return torch.ops.aten.scaled_dot_product_attention.default.decompose(*inputs, *args, **kwargs)
-
-    library = torch.library.Library("aten", "IMPL")
-    library.impl("scaled_dot_product_attention", attention, "AutocastXLA")
-    return library  # the rule lasts as long as this object
+    inputs = [tensor.to(torch.get_autocast_dtype("xla")) for tensor in (query, key, value)]
+    return torch.ops.aten.scaled_dot_product_attention.default.decompose(*inputs, *args, **kwargs)
 
 
 class XlaBackend(Backend):
@@ -103,10 +96,6 @@ class XlaBackend(Backend):
                 f"XLA takes this process for rank {xr.global_ordinal()} of {xr.world_size()}, but it is rank "
                 f"{job.rank} of {job.size}, so all-reduce would silently do nothing or the wrong thing. {fix}"
             )
-
-    def autocast(self, precision: str) -> AbstractContextManager[Any]:
-        _autocast_attention()
-        return super().autocast(precision)
 
     def epsilon(self, precision: str) -> float:
         return super().epsilon("bf16" if self.choice.on_neuron and compiler_narrows() else precision)
