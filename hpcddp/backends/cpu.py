@@ -14,7 +14,7 @@ from hpcddp.backends.base import Backend
 from hpcddp.backends.group import Group
 from hpcddp.launch.channel import Channel
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _USERS_THRESHOLDS = {"MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"}
 
 
@@ -36,6 +36,8 @@ class CpuBackend(Backend):
             libc = ctypes.CDLL(None)
             libc.mallopt(_M_MMAP_THRESHOLD, (4 if low_memory else 32) << 20)
             libc.mallopt(_M_TRIM_THRESHOLD, (32 if low_memory else 256) << 20)
+            if low_memory and "MALLOC_ARENA_MAX" not in os.environ:  # what a thread has freed, no other could use
+                libc.mallopt(_M_ARENA_MAX, 1)
 
     def _make_group(self, partition: Sequence[Sequence[int]], own: Sequence[int]) -> Group:
         return _HostGroup(own, self.job.channel, self._process_group(partition, own))

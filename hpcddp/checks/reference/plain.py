@@ -150,6 +150,7 @@ class PlainModel:
         saved: dict[int, int] = {}
         weights = {weight.data_ptr() for weight in self.parameters.values()}
 
+        @torch.compiler.disable  # a compiled part of the model calls it too
         def note(tensor: Tensor) -> Tensor:
             if tensor.layout == torch.strided and tensor.data_ptr() not in weights:
                 saved[tensor.data_ptr()] = tensor.nbytes
