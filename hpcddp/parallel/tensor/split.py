@@ -1,6 +1,7 @@
 """Applying a tensor plan to one rank's model."""
 
 import copy
+import gc
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -71,6 +72,7 @@ class TensorSplit:
             assert outline is not None
             with model.job.progress.long("verifying the tensor plan"):
                 verify_plan(outline, self._plan, model.config.sequence_parallel, inputs)
+            gc.collect()  # its copies hold each other through their hooks
 
         model.channel.on_root(compare)
 

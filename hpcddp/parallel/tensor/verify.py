@@ -149,7 +149,7 @@ def _compare(outline: nn.Module, plan: TensorPlan, sequence: bool, what: str, ru
             for (name, parameter), whole in zip(twin.named_parameters(), outline.parameters()):
                 replace_values(parameter, own_part(name, whole.detach(), index))
                 if parameter.requires_grad:
-                    parameter.register_hook(partial(sums.complete, name, parameter))
+                    parameter.register_hook(partial(sums.complete, name, whole))
             found = _outcome(twin, run)
         except BaseException:
             gate.abort()
