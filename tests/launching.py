@@ -41,7 +41,9 @@ def environment(**more):
     # Open MPI's own traffic stays on this machine.
     loopback = {"OMPI_MCA_btl_tcp_if_include": "lo", "OMPI_MCA_oob_tcp_if_include": "lo"}
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    return {**os.environ, **quiet, **loopback, "PYTHONPATH": path, **{name: str(value) for name, value in more.items()}}
+    # A test that trains in pytest's own process exports the variables of a one-rank job.
+    own = {name: value for name, value in os.environ.items() if not name.startswith(JOB_VARIABLES)}
+    return {**own, **quiet, **loopback, "PYTHONPATH": path, **{name: str(value) for name, value in more.items()}}
 
 
 @dataclass
