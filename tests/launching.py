@@ -16,6 +16,7 @@ import psutil
 
 ROOT = Path(__file__).parent.parent
 HPCDDP = [sys.executable, "-m", "hpcddp"]
+JOB_VARIABLES = ("MASTER_", "RANK", "WORLD_SIZE", "LOCAL_", "GROUP_", "ROLE_", "TORCHELASTIC_")
 
 
 class FailedOnEveryRank(AssertionError):

@@ -56,11 +56,13 @@ def _table(candidates: Sequence[Candidate], machine: Machine) -> list[str]:
 
 
 def _excess(candidate: Candidate, machine: Machine) -> str:
+    over = f"{format_bytes(candidate.memory.total - machine.usable_memory)} over"
+    return f"{over}, and too large before any activations" if _state_too_large(candidate, machine) else over
+
+
+def _state_too_large(candidate: Candidate, machine: Machine) -> bool:
     memory = candidate.memory
-    over = f"{format_bytes(memory.total - machine.usable_memory)} over"
-    if memory.weights + memory.gradients + memory.optimizer > machine.usable_memory:
-        return f"{over}, and too large before any activations"
-    return over
+    return memory.weights + memory.gradients + memory.optimizer > machine.usable_memory
 
 
 def _refusal(reason: str, names: Sequence[str]) -> str:
@@ -97,10 +99,11 @@ def nothing_fits(plan: Plan) -> str:
         reason, names = next(iter(plan.refused.items()))
         return f"no layout can run on these ranks. {_refusal(reason, names)}"
     nearest = plan.too_large[0]
+    shorter = "" if _state_too_large(nearest, plan.machine) else "use shorter samples, "
     return (
         f"no layout fits: the smallest, {' '.join(layout_words(nearest.config))}, needs about "
         f"{format_bytes(nearest.memory.total)} on a rank, which may use {format_bytes(plan.machine.usable_memory)}. "
-        "Train fewer parameters, as LoRA does, use shorter samples, or ask for more or larger nodes."
+        f"Train fewer parameters, as LoRA does, {shorter}or ask for more or larger nodes."
     )
 
 

@@ -6,13 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 from hpcddp.engine.engine import Engine
-from hpcddp.errors import UsageError
+from hpcddp.errors import UsageError, counted
 from hpcddp.launch.launchers import at_terminal
 from hpcddp.launch.logs import log
 from hpcddp.record import Record
 from hpcddp.training.run_plan import RunPlan
 
 Listener = Callable[[dict[str, Any]], None]
+_SLOW_STEP_SECONDS = 10  # past which a job that prints nothing looks hung
 _RANKS_FILE_SECONDS = 10
 _BAR = "{n_fmt}/{total_fmt} |{bar}| {remaining} left{postfix}"
 
@@ -53,6 +54,9 @@ class MetricsLogger:
         self._seconds += seconds
         if self._bar is not None:
             self._bar.update(self._engine.steps - self._bar.n)
+        elif self._steps == 1 and seconds > _SLOW_STEP_SECONDS:
+            every = counted(self._run_plan.options.log_interval, "step")
+            log.info(f"the first step took {clock(seconds)}; a line of metrics follows every {every} (--log-interval)")
 
     def log(self, evaluation: dict[str, float] | None) -> None:
         """Every rank must call it."""
@@ -105,7 +109,7 @@ class MetricsLogger:
             )
         if "eval" in line:
             scores = "  ".join(f"{name} {value:.5g}" for name, value in line["eval"].items() if name != "samples")
-            log.info(f"held out at step {step}: {scores}  ({line['eval']['samples']:,} samples)")
+            log.info(f"held out at step {step}: {scores}  ({counted(line['eval']['samples'], 'sample')})")
         if self._board is not None:
             scalars = {**line, **{f"eval/{name}": value for name, value in line.get("eval", {}).items()}}
             for name in scalars.keys() - {"step", "eval"}:

@@ -17,6 +17,7 @@ from hpcddp.config.settings import CheckConfig
 from hpcddp.data.batches import Batch, seed_generators
 from hpcddp.errors import EXIT_STOPPED, ParityError, counted
 from hpcddp.launch.logs import log
+from hpcddp.planning.choices import layout_words
 from hpcddp.record import Record
 from hpcddp.runs.folder import recorded_environment
 from hpcddp.training.base_model import base_model_of
@@ -206,8 +207,9 @@ class Trainer:
             f"hpcddp: {counted(world.size, 'rank')} on {counted(len(job.topology.nodes), 'node')}, {backend.name} "
             f"backend{transport} ({backend.choice.reason})"
         )
+        layout = " ".join(layout_words(run_plan.config)[1:])
         log.info(
-            f"{self.options.workload}: {count:,} parameters, {run_plan.config.strategy}, global batch "
+            f"{self.options.workload}: {count:,} parameters, {layout}, global batch "
             f"{run_plan.global_batch_size}, {counted(run_plan.last_step, 'step')}, in {self.record.shown_path}"
         )
         if start is not None:
