@@ -273,7 +273,7 @@ def test_metadata_cannot_run_code(command):
         hpcddp.load_weights(folder)
     command(f"{ODD} --steps 2 --resume", status=2)
     assert not (command.out / "ran").exists()
-    manifest.write_manifest(folder, {**content, "format": 2})
+    manifest.write_manifest(folder, {**content, "format": 99})
     with pytest.raises(UsageError, match="upgrade hpcddp"):
         hpcddp.load_weights(folder)
 

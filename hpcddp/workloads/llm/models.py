@@ -49,7 +49,7 @@ def add_lora(model: Any, repository: Repository, rank: int, alpha: float | None,
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=rank,
-        lora_alpha=2 * rank if alpha is None else alpha,  # type: ignore[arg-type]
+        lora_alpha=2 * rank if alpha is None else alpha,  # type: ignore[arg-type, unused-ignore]
         target_modules=modules,
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in linear.values()),
     )
