@@ -44,7 +44,7 @@ def test_a_new_check_shows_on_screen_in_the_result_and_in_the_report(command, jo
 
 def test_what_some_ranks_find_ends_a_script_on_all(command, plugged_in, monkeypatch):
     monkeypatch.setattr(LargeWeights, "limits", (1e9, 0, 0))
-    result = command("run", faulty.__file__, "bit_flip_in_a_weight", status=3)
+    result = command("run --transport mpi", faulty.__file__, "bit_flip_in_a_weight", status=3)
     assert [(found["code"], found["step"], found["ranks"]) for found in result["findings"]] == [
         ("too_large", 1, [1, 2])
     ]
