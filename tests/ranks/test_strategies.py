@@ -212,7 +212,7 @@ def test_layers_that_resist_being_built_on_the_meta_device(command, strategy):
 def test_gradient_hooks_still_run(command, strategy):
     command(f"--workload tests.workloads:Hooked --strategy {strategy} --global-batch-size 13 --steps 5 {SGD} {QUICK}")
     assert_matches(command, 1e-6, workloads.Hooked(), 5, 13, oracle.sgd())
-    assert command.output.count("1.0.weight has a gradient hook") == 1
+    assert "gradient hook" not in command.output
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "zero1", "fsdp"])

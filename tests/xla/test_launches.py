@@ -19,7 +19,7 @@ def launch(script, *words, cwd, launcher=(), status=0, **variables):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(os, "environ", BEFORE)
         env = {name: value for name, value in environment(**variables).items() if value != "None"}
-    done = run([*launcher, sys.executable, "-m", f"tests.xla.{script}", *words], cwd=cwd, env=env)
+    done = run([*launcher, sys.executable, "-m", f"tests.xla.{script}", *words], cwd=cwd, env=env, timeout=500)
     assert done.status == status, done.output
     return done.output
 
