@@ -150,11 +150,22 @@ class OptimizerScope:
             yield
             return
         local = self._optimizer.local
+        if self._steps_left == _FOLLOWED_STEPS and self._model.mesh.tensor > 1:
+            self._model.channel.together(self._check_loaded_state)
         follow = partial(self._run, "step()", self._partial, local.step)
         with patch.object(local, "step", follow) if self._steps_left else nullcontext():
             yield
         self._steps_left = max(0, self._steps_left - 1)
         self._model.channel.together(self._raise)
+
+    def _check_loaded_state(self) -> None:
+        """State that is not shaped like its weight, as Adafactor's, comes whole from another layout's checkpoint."""
+        state = self._optimizer.local.state
+        sliced = [weight for name, weight in self._model.parameters.items() if name in self._sliced]
+        if any(
+            held.dim() and held.shape != weight.shape for weight in sliced for held in tensors_in(state.get(weight))
+        ):
+            refuse_unless_elementwise(self._optimizer.built)
 
     def _raise(self) -> None:
         if self._problem is not None:
