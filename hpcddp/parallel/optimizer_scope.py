@@ -159,13 +159,18 @@ class OptimizerScope:
         self._model.channel.together(self._raise)
 
     def _check_loaded_state(self) -> None:
-        """State that is not shaped like its weight, as Adafactor's, comes whole from another layout's checkpoint."""
-        state = self._optimizer.local.state
-        sliced = [weight for name, weight in self._model.parameters.items() if name in self._sliced]
-        if any(
-            held.dim() and held.shape != weight.shape for weight in sliced for held in tensors_in(state.get(weight))
-        ):
-            refuse_unless_elementwise(self._optimizer.built)
+        """State that is factored, or kept in containers, comes whole from another layout's checkpoint."""
+        model, state = self._model, self._optimizer.local.state
+        for name, weight in model.parameters.items():
+            held = tensors_in(state.get(weight)) if name in self._sliced else ()
+            shapes = {tuple(tensor.shape) for tensor in held} - {(), tuple(weight.shape)}
+            if shapes:
+                refuse_unless_elementwise(self._optimizer.built)
+            if tuple(model.index.shapes[name]) in shapes:
+                raise UsageError(
+                    f"the optimizer keeps its state for {name} inside a list or dict, which cannot be cut into slices. "
+                    "Resume without --tensor-parallel, with --strategy ddp."
+                )
 
     def _raise(self) -> None:
         if self._problem is not None:

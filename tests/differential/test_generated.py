@@ -16,7 +16,7 @@ from tests.differential.judging import judge, reduce
 from tests.differential.traits.registry import TRAITS
 from tests.launching import FailedOnEveryRank
 
-FIXED_SEEDS = [*range(0, 132, 3), 70031, 70159]
+FIXED_SEEDS = [*range(0, 132, 3), 70031, 70159, 71099]
 
 
 def cases():
