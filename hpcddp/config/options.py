@@ -19,7 +19,7 @@ DEFAULT_STARTUP_TIMEOUT = 1200.0
 DEFAULT_SNAPSHOT_LIMIT = "8G"
 SCRIPT_OPTIONS = (  # those that `run` takes
     "backend transport interface out cacheset compare_params parity_every cleanup snapshot_limit ignore_tensors audit "
-    "stall_timeout startup_timeout"
+    "health stall_timeout startup_timeout"
 ).split()
 
 
@@ -94,6 +94,10 @@ class Options:
     ignore_tensors: str | None = _option(None, "parity", "names that rightly differ by rank, such as 'experts.*,cache'")
     audit: bool = _option(False, "parity", "check that the reduced gradient is the mean of the local ones")
     reference: int = _option(0, "parity", "repeat this many first steps in plain PyTorch on one CPU", least=0)
+    replay: str | None = _option(
+        None, "parity", "peers repeat all ranks' work: auto (the default on accelerators), every N steps, or off"
+    )
+    health: Literal["warn", "fail", "off"] = _option("warn", "parity", "what becomes of the health check's findings")
     on_mismatch: Literal["abort", "rollback"] = _option("abort", "parity", "rollback replays from the last checkpoint")
 
     checkpoint_every: str | None = _option(
@@ -137,8 +141,14 @@ class Options:
             raise UsageError("--resume continues the run in --out; add --out with that run's folder.")
         if self.out == "":
             raise UsageError("--out is empty; name a folder, or drop the option to get a new one under runs/.")
-        for needy in ("audit", "reference"):
-            if getattr(self, needy) and not self.compare_params:
+        needs_checks = {
+            "audit": self.audit,
+            "reference": self.reference,
+            "replay": parse_replay(self.replay) not in (None, "off"),
+            "health": self.health == "fail",
+        }
+        for needy, asked in needs_checks.items():
+            if asked and not self.compare_params:
                 raise UsageError(f"{flag(needy)} builds on the checks that --no-compare-params turns off; drop one.")
         if self.on_mismatch == "rollback" and (not self.compare_params or self.checkpoint_every == "off"):
             raise UsageError(
@@ -174,6 +184,15 @@ def parse_interval(text: str | int) -> int | None:
         return None
     if not re.fullmatch(r"0*[1-9][0-9]*", str(text)):
         raise UsageError(f"--parity-every {text} is neither auto nor a whole number from 1; try --parity-every 10.")
+    return int(text)
+
+
+def parse_replay(text: str | int | None) -> int | Literal["auto", "off"] | None:
+    """`--replay`: the steps between replays, auto or off. None leaves it to the backend."""
+    if text is None or text in ("auto", "off"):
+        return None if text is None else "auto" if text == "auto" else "off"
+    if not re.fullmatch(r"0*[1-9][0-9]*", str(text)):
+        raise UsageError(f"--replay {text} is not auto, off or a whole number from 1; try --replay 100.")
     return int(text)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, Literal
 
 from hpcddp.config.options import (
     DEFAULT_SNAPSHOT_LIMIT,
@@ -10,6 +10,7 @@ from hpcddp.config.options import (
     parse_balance,
     parse_interval,
     parse_patterns,
+    parse_replay,
     parse_size,
 )
 from hpcddp.errors import UsageError, counted
@@ -131,6 +132,8 @@ class CheckConfig:
     ignore: tuple[str, ...] = ()  # patterns of names that rightly differ by rank
     snapshot_limit: int = field(default_factory=lambda: parse_size(DEFAULT_SNAPSHOT_LIMIT))
     cleanup: bool = False  # a run that passes leaves no snapshot
+    replay: int | Literal["auto", "off"] | None = None  # steps between replays; None is auto on accelerators, else off
+    health: Literal["warn", "fail", "off"] = "warn"
 
     @classmethod
     def from_options(cls, options: Options) -> "CheckConfig":
@@ -142,4 +145,6 @@ class CheckConfig:
             ignore=tuple(parse_patterns(options.ignore_tensors)),
             snapshot_limit=parse_size(options.snapshot_limit),
             cleanup=options.cleanup,
+            replay=parse_replay(options.replay),
+            health=options.health,
         )

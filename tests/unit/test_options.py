@@ -76,6 +76,7 @@ def test_a_workload_loads_from_a_file_beside_its_neighbours(tmp_path, monkeypatc
         ("--resume", "add --out"),
         ("--audit --no-compare-params", "drop one"),
         ("--parity-every 0", "neither auto nor"),
+        ("run --health fail --no-compare-params a.py", "--health builds on the checks"),
         ("--checkpoint-every soon", "neither steps nor a duration"),
         ("--skip-steps 9-3", "rising ranges"),
         ("--balance 2,0", "at least one layer"),
