@@ -88,6 +88,16 @@ def python_function_of(node: object) -> type | None:
     return getattr(node, "_forward_cls", None)
 
 
+def in_backward() -> bool:
+    """Whether autograd is running this code, as it does to recompute activations."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def in_function_transform() -> bool:
+    """Whether torch.func's vmap, grad or their like is running this code, whose tensors must not leave it."""
+    return torch._C._are_functorch_transforms_active()
+
+
 def dispatch_mode() -> type:
     """The base class of modes that see every operator."""
     from torch.utils._python_dispatch import TorchDispatchMode

@@ -26,10 +26,12 @@ class Finding:
     evidence: str
     cause: str
     advice: str
+    module: str | None = None  # the first wrong one, where the check can tell
 
     def __str__(self) -> str:
         where = f"{name_ranks(self.ranks)} on {name_some(self.hosts)}"
-        parts = [("tensors", name_some(self.tensors)), ("found", self.evidence), ("cause", self.cause)]
+        parts = [("module", self.module or ""), ("tensors", name_some(self.tensors))]
+        parts += [("found", self.evidence), ("cause", self.cause)]
         lines = [f"{self.check} check{'' if self.step == UNKNOWN_STEP else f', step {self.step}'}: {where}"]
         for label, text in [*parts, ("try", self.advice)]:
             for number, paragraph in enumerate(text.splitlines()):
