@@ -3,19 +3,17 @@
 import ctypes
 import math
 from collections import defaultdict
-from functools import cache
 
 import numpy as np
 import torch
 import xxhash
 from torch import Tensor
 
+from hpcddp.tensors.fingerprint import EXPONENT_BITS, fingerprints
 from hpcddp.tensors.host import as_array, dtype_name, from_array, is_plain_memory, to_host
 
 _SMALL_BYTES = 1 << 17
 _BLOCK_BYTES = 1 << 21
-_ROW = 1 << 12
-_ROWS_AT_ONCE = 1 << 9  # 8 MiB of input, whose products stay in a GPU's L2 cache
 
 
 def host_digest(tensor: Tensor) -> bytes:
@@ -23,42 +21,14 @@ def host_digest(tensor: Tensor) -> bytes:
     return xxhash.xxh3_128_digest(as_array(to_host(tensor)).reshape(-1).view(np.uint8))  # type: ignore[arg-type]
 
 
-def _odd_numbers(count: int, salt: int, device: torch.device) -> Tensor:
-    """SplitMix64's outputs, made odd."""
-    x = (np.arange(1, count + 1, dtype=np.uint64) + np.uint64(salt << 40)) * np.uint64(0x9E3779B97F4A7C15)
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return torch.from_numpy(((x ^ (x >> np.uint64(31))) | np.uint64(1)).view(np.int64)).to(device)
-
-
-@cache
-def _weights(count: int, salt: int, device: torch.device) -> Tensor:
-    return _odd_numbers(count, salt, device)
-
-
-def fingerprint(tensor: Tensor) -> Tensor:
-    """A 64-bit digest computed where the tensor is, so that a check copies no model to the host.
-
-    It is the sum, modulo 2^64, of each 32-bit word times an odd pseudo-random number for its position. An odd factor
-    loses no bits, so any change within one word changes the sum; moved words and several flips cancel with a chance
-    of about 2^-32 at worst.
-    """
-    flat = (tensor.to_dense() if tensor.is_sparse else tensor).detach().resolve_conj().contiguous().view(-1)
-    if not flat.numel():
-        return torch.zeros((), dtype=torch.int64, device=flat.device)
-    words = flat.view({1: torch.int8, 2: torch.int16}.get(flat.element_size(), torch.int32))
-    columns, whole = _weights(_ROW, 0, flat.device), len(words) // _ROW * _ROW
-    sums = [(block * columns).sum(1) for block in words[:whole].view(-1, _ROW).split(_ROWS_AT_ONCE) if whole]
-    sums.append((words[whole:] * columns[: len(words) - whole]).sum(0, keepdim=True))
-    rows = torch.cat(sums)
-    return (rows * _weights(1 << len(rows).bit_length(), 1, flat.device)[: len(rows)]).sum()
+def _digest_of_fingerprint(number: np.int64) -> bytes:
+    return xxhash.xxh3_128_digest(number.tobytes())
 
 
 def digests_of(tensors: list[Tensor]) -> list[bytes]:
     """Neuron has no exact 64-bit integers, so only CUDA tensors are digested on their device."""
-    on_gpu = [fingerprint(tensor).to(tensor.device) for tensor in tensors if tensor.is_cuda]
-    prints = iter(torch.stack([each.to(on_gpu[0].device) for each in on_gpu]).cpu().numpy() if on_gpu else ())
-    return [xxhash.xxh3_128_digest(next(prints).tobytes()) if each.is_cuda else host_digest(each) for each in tensors]
+    numbers = iter(fingerprints([tensor for tensor in tensors if tensor.is_cuda])[:, 0])
+    return [_digest_of_fingerprint(next(numbers)) if tensor.is_cuda else host_digest(tensor) for tensor in tensors]
 
 
 def _scannable(tensor: Tensor) -> Tensor:
@@ -93,15 +63,15 @@ class DigestPass:
         self._gpu_sums: list[Tensor] = []
         self._blocks, self._total = 0, 0.0
         self._pools: defaultdict[torch.dtype, bytearray] = defaultdict(bytearray)
-        self._on_gpu: list[Tensor] = []
+        self._on_gpu: list[tuple[Tensor, bool]] = []
 
     def add(self, key: str, tensor: Tensor, shared: bool) -> int:
         """Returns the tensor's size in bytes."""
         if shared:
             self._keys.append(key)
         if tensor.is_cuda:
-            self._on_gpu += [tensor] * shared
-            if tensor.is_floating_point() or tensor.is_complex():
+            self._on_gpu.append((tensor, shared))
+            if tensor.dtype not in EXPONENT_BITS and (tensor.is_floating_point() or tensor.is_complex()):
                 self._gpu_sums.append(_scannable(tensor).sum())
             return tensor.numel() * tensor.element_size()
         if not is_plain_memory(tensor):
@@ -137,8 +107,11 @@ class DigestPass:
         """The digest, and whether all is surely finite; if not, `is_finite` must have a closer look."""
         for dtype, pool in self._pools.items():
             self._scan(pool, dtype)
-        parts = ["\0".join(self._keys).encode(), *self._digests, *digests_of(self._on_gpu)]
-        total = self._total
+        parts, total = ["\0".join(self._keys).encode(), *self._digests], self._total
+        if self._on_gpu:
+            found = fingerprints([tensor for tensor, _ in self._on_gpu])
+            parts.append(found[[shared for _, shared in self._on_gpu], 0].tobytes())
+            total += math.nan if found[:, 1].any() else 0.0
         if sums := self._gpu_sums:  # one wait for the device
-            total += torch.stack([each.double().to(sums[0].device) for each in sums]).sum().item()
+            total += torch.stack([part.abs().double().to(sums[0].device) for part in sums]).sum().item()
         return xxhash.xxh3_128_intdigest(b"".join(parts)) if self._keys else 0, math.isfinite(total)

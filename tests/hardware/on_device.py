@@ -2,7 +2,6 @@
 
 import json
 import sys
-import time
 from pathlib import Path
 
 import hpcddp
@@ -16,11 +15,25 @@ def flipped(tensor, byte, bit):
     return changed
 
 
+def of_every_kind(device):
+    import torch
+
+    floats = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.complex64)
+    for dtype in (*floats, torch.int64, torch.uint8, torch.bool):
+        for size in (0, 1, 4096, 65_537, 1_000_003):
+            values = (100 * torch.randn(size, device=device)).to(dtype)
+            yield from (values, values[1:], values[::2])
+            for bad in (torch.nan, -torch.inf) if size and dtype in floats else ():
+                yield torch.cat([values, values.new_tensor([bad])])
+    yield torch.eye(5, device=device).to_sparse()
+
+
 def digests(device):
     """Changes that a digest missed, and sizes at which the device's fingerprint is not the CPU's."""
     import torch
 
-    from hpcddp.tensors.digests import digests_of, fingerprint
+    from hpcddp.tensors.digests import digests_of
+    from hpcddp.tensors.fingerprint import fingerprint, fingerprints
 
     missed, unlike = [], []
     for dtype in (torch.float32, torch.bfloat16):
@@ -34,25 +47,16 @@ def digests(device):
             others.append(flipped(flipped(values, values.element_size() - 1, 7), last, 7))  # two signs
             first, same, *rest = digests_of([each.to(device) for each in (values, values.clone(), *others)])
             missed += [f"{dtype} {size}: change {index}" for index, each in enumerate(rest) if each == first]
-            fingerprinted = device.type in ("cuda", "cpu")  # Neuron's tensors are digested on the host
-            if first != same or (fingerprinted and fingerprint(values.to(device)).item() != fingerprint(values).item()):
+            if first != same:
                 unlike.append(f"{dtype} {size}")
+    if device.type == "cuda":  # Neuron's tensors are digested on the host
+        samples = list(of_every_kind(device))
+        for tensor, (number, not_finite) in zip(samples, fingerprints(samples)):
+            scanned = tensor.dtype in (torch.float32, torch.bfloat16, torch.float16)
+            wanted = fingerprint(tensor.cpu()).item(), scanned and not tensor.to_dense().isfinite().all().item()
+            if (number, bool(not_finite)) != wanted:
+                unlike.append(f"{tensor.dtype} {tuple(tensor.shape)}")
     return {"missed": missed, "unlike": unlike}
-
-
-def fingerprint_speed(device):
-    """Gigabytes a second, beside a plain sum over the same memory. It is recorded, and no test judges it."""
-    import torch
-
-    from hpcddp.tensors.digests import fingerprint
-
-    values, speeds = torch.rand(1 << 27, device=device), {}
-    for name, function in (("fingerprint", fingerprint), ("sum", torch.sum)):
-        function(values).item()
-        began = time.perf_counter()
-        torch.stack([function(values) for _ in range(10)]).cpu()
-        speeds[name] = 10 * values.nbytes / (time.perf_counter() - began) / 1e9
-    return speeds
 
 
 def blamed_for_a_flip(world):
@@ -79,7 +83,5 @@ def blamed_for_a_flip(world):
 if __name__ == "__main__":
     with hpcddp.init(backend=sys.argv[1]) as world:
         seen = {"digests": world.job.channel.gather(digests(world.device)), "flip": blamed_for_a_flip(world)}
-        if world.device.type == "cuda":
-            seen["gigabytes_per_second"] = fingerprint_speed(world.device)
         if world.rank == 0:
             Path(sys.argv[2]).write_text(json.dumps(seen, indent=2))

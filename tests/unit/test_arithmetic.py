@@ -18,7 +18,7 @@ from hpcddp.data.order import samples_at
 from hpcddp.errors import UsageError
 from hpcddp.mesh import as_peers
 from hpcddp.parallel.stages import even_balance
-from hpcddp.tensors.digests import fingerprint
+from hpcddp.tensors.fingerprint import fingerprint
 from hpcddp.tensors.index import ModelIndex
 from hpcddp.tensors.layout import Layout
 from hpcddp.tensors.placement import LocalTensor
