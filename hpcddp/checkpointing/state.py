@@ -12,6 +12,7 @@ from torch import Tensor
 
 from hpcddp.backends.base import Backend
 from hpcddp.checkpointing import optimizer_state
+from hpcddp.checkpointing.further import capture_values, further_tensors, restore_further
 from hpcddp.compat import non_persistent_buffers, own_buffers
 from hpcddp.engine.engine import Engine
 from hpcddp.errors import UsageError, name_some
@@ -48,7 +49,7 @@ def capture(engine: Engine, split: bool) -> tuple[list[LocalTensor], Manifest]:
     # An optimizer's step counts are alike on all ranks that have the parameter, whichever part of it they hold.
     counts = [piece.key for piece in state if not piece.tensor.dim() and len(piece.peers) < model.mesh.size]
     writers = {key: other for other, keys in enumerate(model.channel.allgather(counts)) for key in keys}
-    for piece in [*engine.tensors("weights"), *state]:
+    for piece in [*engine.tensors("weights"), *state, *further_tensors(engine)]:
         part = (
             (piece if writers[piece.key] == rank else None) if piece.key in writers else _own_share(piece, rank, split)
         )
@@ -59,7 +60,9 @@ def capture(engine: Engine, split: bool) -> tuple[list[LocalTensor], Manifest]:
     if objects is not None:
         own.append(LocalTensor("objects", "optimizer", objects, alone))
     resized = [piece.name for piece in model.buffers() if piece.whole_shape != model.buffer_shapes.get(piece.name)]
-    return own, {
+    values, further = capture_values(engine)
+    return own + values, {
+        **further,
         "step": engine.steps,
         "seed": engine.seed,
         "layout": layout_key(engine),
@@ -162,6 +165,7 @@ def restore(engine: Engine, reader: Reader, manifest: Manifest, keep_lr: bool) -
     model.backend.end_step()
     engine.steps, engine.seed = manifest["step"], manifest["seed"]
     model.local_buffers.update(manifest["local_buffers"])
+    restore_further(engine, reader, stored, manifest, same_layout=mine is not None)
 
 
 def _allocate_optimizer_state(engine: Engine, stored: Stored) -> None:

@@ -12,6 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from hpcddp.engine.batch import StepBatch, cut_batch
 from hpcddp.engine.evaluation import Metrics, evaluate
+from hpcddp.engine.further_state import FurtherState
 from hpcddp.engine.hooks import Hook
 from hpcddp.engine.modes import first_replicas_statistics, module_in_eval_mode
 from hpcddp.engine.passes import Passes, derive_seed
@@ -44,6 +45,7 @@ class Engine:
         self.batch = StepBatch(split.model.backend)  # of the current or last step
         self.mid_step = False  # there are gradients that no step has reduced yet
         self.compute_seconds = 0.0
+        self.further_state: dict[str, FurtherState] = {}  # for checkpoints
         self._loss = loss
         self._last_totals: Tensor | None = None
         self._hooks: OrderedDict[int, Hook] = OrderedDict()
