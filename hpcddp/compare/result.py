@@ -1,4 +1,4 @@
-"""What `hpcddp compare` found. docs/compare.md describes the fields, which are also its JSON keys."""
+"""What `hpcddp compare` found. docs/formats.md describes the fields, which are also its JSON keys."""
 
 from dataclasses import dataclass, field
 

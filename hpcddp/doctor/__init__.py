@@ -1,1 +1,1 @@
-"""Will training work on this allocation? `examination.examine` asks every question; docs/doctor.md lists them."""
+"""Will training work on this allocation? `run.examine` asks every question; docs/troubleshooting.md lists them."""

@@ -1,4 +1,4 @@
-"""`hpcddp train` as a Ray Train job. docs/ray.md describes it."""
+"""`hpcddp train` as a Ray Train job. docs/launchers.md describes it."""
 
 import difflib
 import json

@@ -1,4 +1,4 @@
-"""One attempt of a batch job, and whether another follows. docs/slurm.md gives the policy.
+"""One attempt of a batch job, and whether another follows. docs/launchers.md gives the policy.
 
 The batch scripts end in `python -m hpcddp.integrations.requeue COMMAND LAUNCHER...`.
 """

@@ -1,6 +1,6 @@
 """Every causal model of transformers that ships a tensor plan, made tiny, against one plain process.
 
-mpirun -n 2 python -m tests.llm.sweep [FAMILY ...] prints the table of docs/tensor-parallel.md.
+mpirun -n 2 python -m tests.llm.sweep [FAMILY ...] prints what docs/strategies.md sums up.
 """
 
 import sys

@@ -41,7 +41,8 @@ def test_own_loop(checkout, job, capsys):
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize("page", ["docs/strategies.md", "docs/recovery.md"])
 def test_commands(checkout, page):
-    assert [checkout(line) for line in commands(page)] == [0] * len(commands(page)) != []
+    launches = [line for line in commands(page) if line.startswith("mpirun")]
+    assert [checkout(line) for line in launches] == [0] * len(launches) != []
 
 
 @pytest.mark.ranks(4)

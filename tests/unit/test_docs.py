@@ -90,6 +90,11 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
 
 
+def test_the_code_names_only_pages_that_exist():
+    sources = [ROOT / "Makefile", *(path for top in ("hpcddp", "tests") for path in (ROOT / top).rglob("*.py"))]
+    assert {page for path in sources for page in re.findall(r"docs/[\w-]+\.md", path.read_text())} <= set(PAGES)
+
+
 def test_the_readme_lists_every_page():
     assert all(f"({page})" in (ROOT / "README.md").read_text() for page in PAGES[1:])
 
