@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,9 @@ from hpcddp.tensors.nested import batch_rows, map_leaves, take_rows, tensors_in
 
 Loss = Callable[[Any, Any], Any]
 Metrics = Callable[[Any, Any], Mapping[str, Any]]
+# Called on every rank after each batch, with its output, target and rows. The rows are 0 on a rank that has run out,
+# that does not compute the output, or that has the same one as another.
+OnOutputs = Callable[[Any, Any, int], None]
 
 
 class _Turn(NamedTuple):
@@ -53,37 +57,47 @@ class _Metric:
 
 
 def evaluate(
-    model: ParallelModel, predict: Callable[[Any], Any], loss: Loss, batches: Iterable[Batch], metrics: Metrics | None
+    model: ParallelModel,
+    predict: Callable[[Any], Any],
+    loss: Loss,
+    batches: Iterable[Batch],
+    metrics: Metrics | None,
+    on_outputs: OnOutputs | None = None,
 ) -> dict[str, float]:
     """`predict` gives the model's output, or None on a rank that does not compute it. Every rank must call this."""
     backend, sums = model.backend, defaultdict[str, _Metric](_Metric)
+    only_loss, counts = metrics is None and on_outputs is None, model.mesh.index("tensor") == 0
 
-    def score(turn: _Turn) -> None:
+    def score(turn: _Turn) -> Any:
+        """Returns the output, if it is wanted."""
         with backend.autocast(model.config.precision):
             output = predict(backend.to_device(turn.inputs))
-            if backend.lazy and metrics is None and any(isinstance(out, SplitLogits) for out in tensors_in(output)):
+            if backend.lazy and only_loss and any(isinstance(out, SplitLogits) for out in tensors_in(output)):
                 for name, metric in _measure_on_device(model, output, turn, loss).items():
                     sums[name].add(metric)
-                return
+                return None
             if backend.lazy:  # the padding is cut off on the host, where a new shape costs no compilation
                 output = whole_logits(output)
                 backend.end_step()
                 output = map_leaves(lambda out: out.cpu().float() if out.is_floating_point() else out.cpu(), output)
                 output = take_rows(output, turn.width, slice(turn.rows))
             if output is None or not turn.rows:
-                return
+                return None
             target = turn.target if backend.lazy else backend.to_device(turn.target)
             even = len(set(turn.all_rows)) == 1
             with nullcontext() if even else checked_collectives(model, all(turn.all_rows)):
                 for name, metric in _measure(output, target, turn.rows, loss, metrics).items():
                     sums[name].add(metric)
+            return on_outputs and whole_logits(output)
 
     with torch.no_grad(), backend.seeded(0):
         for turn in _in_lockstep(model, batches):
             model.job.progress.mark("evaluation")
-            model.channel.together(lambda turn=turn: score(turn))  # type: ignore[misc]
+            output = model.channel.together(partial(score, turn))
+            if on_outputs is not None:
+                on_outputs(output, turn.target, turn.rows if counts and output is not None else 0)
     totals = defaultdict[str, _Metric](_Metric)
-    for theirs in model.channel.allgather(dict(sums) if model.mesh.index("tensor") == 0 else {}):
+    for theirs in model.channel.allgather(dict(sums) if counts else {}):
         for name, metric in theirs.items():
             totals[name].add(metric)
     return {name: int(total.by_rows[0]) if name == "samples" else total.mean(name) for name, total in totals.items()}
