@@ -7,13 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hpcddp.errors import EXIT_CRASH, EXIT_PARITY, EXIT_STALL, Finding, HpcddpError, counted, format_bytes
+from hpcddp.errors import EXIT_CRASH, EXIT_PARITY, EXIT_STALL, Finding, HpcddpError
 from hpcddp.launch import exits
 from hpcddp.launch.failures import Failure
 from hpcddp.launch.job import Job
 from hpcddp.launch.logs import log
 from hpcddp.launch.mpi import library_name
 from hpcddp.runs import folder as runs
+from hpcddp.runs.check_lines import check_lines
+from hpcddp.runs.coverage import Coverage
 from hpcddp.runs.result import STATUSES, CheckStatus, RankError, Result
 
 # Causes that follow the hardware. The rest would return on any other host.
@@ -44,6 +46,7 @@ class Record:
         self._writing = threading.Lock()
         self.shown_path = Path()  # as the user wrote it
         self._started = False
+        self._steps_taken = 0  # in this attempt, by all optimizers
 
     @property
     def result(self) -> Result:
@@ -110,6 +113,10 @@ class Record:
         """The number of steps taken."""
         self._update(steps=steps)
 
+    def count_steps(self, steps: int = 1) -> None:
+        """These steps were taken, checked or not. Coverage is a share of them."""
+        self._steps_taken += steps
+
     def set_checkpoint(self, step: int) -> None:
         """The step of the newest checkpoint in this run's folder."""
         self._update(checkpoint=step)
@@ -130,22 +137,54 @@ class Record:
             if self._result.checks.get(name, CheckStatus()).status == "off":
                 self._update_check(name, status="not_applicable", note="no step was checked")
 
-    def count_pass(self, name: str, tensors: int, size: int, note: str | None = None) -> None:
+    def count_pass(
+        self, name: str, tensors: int, size: int, note: str | None = None, coverage: Coverage | None = None
+    ) -> None:
         """Count a check that found nothing in tensors of `size` bytes. With nothing compared, `note` says why."""
         with self._changing:
-            steps = self._result.checks.get(name, CheckStatus()).steps
+            check = self._result.checks.get(name, CheckStatus())
             if tensors:
-                self._update_check(name, status="passed", steps=steps + 1, tensors=tensors, bytes=size, note=note)
-            elif note and not steps:
+                status, steps = "warned" if check.status == "warned" else "passed", check.steps + 1
+                covered = self._covered(check.coverage, coverage, steps)
+                self._update_check(
+                    name, status=status, steps=steps, tensors=tensors, bytes=size, note=note, coverage=covered
+                )
+            elif note and not check.steps:
                 self._update_check(name, note=note)
+            elif note:
+                self.leave_out(name, f"some steps: {note}")
+
+    def leave_out(self, name: str, what_and_why: str) -> None:
+        """A check that is on could not compare something."""
+        with self._changing:
+            check = self._result.checks.get(name, CheckStatus())
+            if check.status != "off":
+                left_out = Coverage(not_compared=(what_and_why,))
+                self._update_check(name, coverage=self._covered(check.coverage, left_out, check.steps))
+
+    def _covered(self, before: Coverage | None, more: Coverage | None, steps: int) -> Coverage | None:
+        both = before.joined(more) if before and more else before or more
+        return replace(both or Coverage(), steps=min(1.0, steps / self._steps_taken)) if self._steps_taken else both
+
+    def _update_coverage(self) -> None:
+        """Take in the steps since each check last ran."""
+        with self._changing:
+            for name, check in self._result.checks.items():
+                if check.coverage is not None:
+                    self._update_check(name, coverage=self._covered(check.coverage, None, check.steps))
 
     def mark_failed(self, name: str) -> None:
         """A check has found a fault."""
         self._update_check(name, status="failed", note=None)
 
     def warn(self, finding: Finding) -> None:
-        """Record and print a finding that does not end the run."""
+        """Record and print a finding that does not end the run, unless another check or optimizer has made it."""
         with self._changing:
+            if finding.check == "health":  # which has no other way not to pass
+                self._update_check(finding.check, status="warned")
+            what = finding.code, finding.ranks, finding.tensors
+            if any(what == (known.code, known.ranks, known.tensors) for known in self._result.warnings):
+                return
             self._update(warnings=(*self._result.warnings, deepcopy(finding)))
         log.warning(str(finding))
 
@@ -171,17 +210,10 @@ class Record:
             self.folder.withdraw_result()
 
     def show_checks(self) -> None:
-        """Print a line for each check that was on."""
-        width = max(10, *(len(name) + 1 for name in self._result.checks))
-        for name, check in self._result.checks.items():
-            if check.status == "passed":
-                amount = f"{counted(check.tensors, 'tensor')} ({format_bytes(check.bytes)})"
-                text = f"{name:<{width}}passed: {amount} {self._claims[name]} at {counted(check.steps, 'step')}"
-                log.info(f"{text}; {check.note}" if check.note else text)
-            elif check.status == "not_applicable":
-                log.info(f"{name:<{width}}not applicable: {check.note}")
-        if not self._claims:
-            log.info("parity    off: nothing was checked")
+        """Print how each check that was on has fared."""
+        self._update_coverage()
+        for line in check_lines(self._result, self._claims):
+            log.info(line)
 
     def _write(self, folder: runs.RunFolder | None) -> None:
         if folder is None or not self._started:
@@ -208,6 +240,7 @@ class Record:
     def finish(self, status: int, word: str | None = None) -> None:
         """Write the result and let go of the folder. A failed check or a stall keeps its verdict."""
         with self._changing:
+            self._update_coverage()
             decided = self._result.exit_status in (EXIT_PARITY, EXIT_STALL)
             if not decided:
                 self._update(status=word or STATUSES.get(status, "error"), exit_status=status)

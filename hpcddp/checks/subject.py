@@ -31,6 +31,7 @@ class OwnGradients:
     seconds: float = 0.0  # spent on capturing them
     inputs_digest: bytes = b""
     left_out: Mapping[str, str] = field(default_factory=dict)  # parameters that cannot be audited, and why
+    inexact: str | None = None  # why the reduction may rightly give something other than the mean
 
 
 class Subject(ABC):

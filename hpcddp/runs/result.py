@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field, fields, is_dataclass
 from typing import Any, Literal
 
 from hpcddp.errors import EXIT_PARITY, EXIT_STALL, EXIT_STOPPED, Finding
+from hpcddp.runs.coverage import Coverage
 from hpcddp.runs.folder import FORMAT
 
 STATUSES = {0: "ok", EXIT_PARITY: "parity_failed", EXIT_STALL: "stalled", EXIT_STOPPED: "stopped"}
@@ -15,11 +16,12 @@ _ALWAYS_LISTED = ("replicas", "finite", "reduction", "reference")  # any other c
 class CheckStatus:
     """How one check has fared, and how much it compared at its last step."""
 
-    status: Literal["off", "not_applicable", "passed", "failed"] = "off"
+    status: Literal["off", "not_applicable", "passed", "warned", "failed"] = "off"
     steps: int = 0
     tensors: int = 0
     bytes: int = 0
     note: str | None = None
+    coverage: Coverage | None = None
 
 
 @dataclass(frozen=True)
@@ -63,8 +65,8 @@ class Result:
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, CheckStatus):
-        return {name: item for name, item in vars(value).items() if item is not None}
+    if isinstance(value, CheckStatus | Coverage):
+        return {name: _plain(item) for name, item in vars(value).items() if item is not None}
     if isinstance(value, tuple):
         return [_plain(item) for item in value]
     if isinstance(value, dict):
