@@ -1,16 +1,15 @@
 """A file's inputs and targets as training and held-out samples."""
 
 import logging
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 import torch
-import xxhash
 from torch import Tensor
 from torch.utils.data import Dataset
 
 from hpcddp.data.array_files import StoredArray
+from hpcddp.data.holdout import Split
 from hpcddp.data.labels import Task, read_labels, require_finite
 from hpcddp.data.scaling import Scale, measure_scale
 from hpcddp.errors import UsageError, counted
@@ -23,28 +22,6 @@ STATISTICS_ROWS = 2048
 STATISTICS_VALUES = 2**22
 BLANK_ROWS = 8
 FLOAT32_MAX = float(np.finfo(np.float32).max)
-
-
-@dataclass(frozen=True)
-class Split:
-    """Cuts `rows` into `held` equal runs and holds out one row of each, with no table of rows in memory.
-
-    Runs keep the proportions of a file sorted by label. A hash picks the row, since a fixed stride would hold out
-    one class alone where the labels cycle.
-    """
-
-    rows: int
-    held: int
-
-    def held_row(self, index: int) -> int:
-        start, stop = index * self.rows // self.held, (index + 1) * self.rows // self.held
-        return start + xxhash.xxh3_64_intdigest(index.to_bytes(8, "little")) % (stop - start)
-
-    def training_row(self, index: int) -> int:
-        if not self.held:
-            return index
-        run = ((index + 1) * self.held - 1) // (self.rows - self.held)
-        return index + run + (index + run >= self.held_row(run))
 
 
 class Table:

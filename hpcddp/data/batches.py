@@ -1,27 +1,35 @@
 """From a data set to each step's microbatches, in this process or in spawned workers."""
 
 import functools
-import logging
-import pickle
 import random
-import signal
 from collections.abc import Callable, Generator, Iterable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 import xxhash
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
+from torch.utils.data import IterableDataset, TensorDataset, default_collate
 
-from hpcddp.backends.environment import outside_the_job
 from hpcddp.data.order import samples_at
 from hpcddp.data.own_generators import GeneratorWatch
+from hpcddp.data.workers import load_in_workers
 from hpcddp.errors import HpcddpError, UsageError
-from hpcddp.launch.logs import log, start_logging
 from hpcddp.tensors.nested import share
 
 Batch = tuple[Any, Any]
-_STOP_SIGNALS = {signal.SIGUSR1, signal.SIGTERM}
+
+
+class BatchSource(Protocol):
+    """One data rank's microbatches, from a data set or from a stream. Every rank must make each call."""
+
+    exhausted: bool
+    """Whether the data ends with the step that `stream` gave last, and so before the run's last step."""
+
+    def stream(self, steps: Iterable[int], workers: int, pin: bool) -> Generator[list[Batch], None, None]:
+        """The microbatches of these steps, which rise. It ends early where the data does."""
+
+    def indices(self, step: int) -> np.ndarray:
+        """The numbers by which a message names this rank's samples of the current step."""
 
 
 def seed_generators(*parts: object) -> None:
@@ -40,9 +48,14 @@ class IndexedDataset:
         if isinstance(dataset, IterableDataset) or not (
             hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
         ):
+            other = (
+                "or replace dataset() with stream(index, count), which gives one data rank's samples"
+                if method == "dataset"
+                else "such as a list of the samples"
+            )
             raise UsageError(
-                f"{method}() gave {kind}, which is not a map-style data set. A streaming one cannot give every rank "
-                "count the same batches or resume exactly; return one with __len__ and __getitem__."
+                f"{method}() gave {kind}, which is not a map-style data set, so hpcddp cannot share it among the "
+                f"ranks. Return one with __len__ and __getitem__, {other}."
             )
         if len(dataset) == 0:
             raise UsageError(f"{method}() gave an empty {kind}; it needs at least one sample.")
@@ -67,44 +80,63 @@ class IndexedDataset:
             if self._seeded:
                 seed_generators(self._seed, "sample", position)
             items.append(self.dataset[index])
-        if self._collate is None:
-            _check_pair(items[0], "a sample of the data set")
-            try:
-                batch = default_collate(items)
-            except (RuntimeError, TypeError) as error:
-                raise UsageError(
-                    f"samples {indices.tolist()[:8]} cannot be stacked into a batch ({error}); add a collate(items) "
-                    "method that pads or converts them."
-                ) from None
-        else:
-            before = _generator_states()
-            batch = self._collate(items)
-            self.collate_is_random |= before != _generator_states()
-            _check_pair(batch, "what collate() gave")
-        return batch[0], batch[1]
+        before = self._collate and _generator_states()
+        batch = make_batch(items, self._collate, lambda: f"samples {indices.tolist()[:8]}", "the data set")
+        self.collate_is_random |= self._collate is not None and before != _generator_states()
+        return batch
 
-    def evaluation(self, part: int, parts: int, batch_size: int) -> Iterator[Batch]:
-        """One data rank's share, in order. Over all ranks each sample appears once."""
-        own = share(self.size, parts, part)
+    def first_samples(self, count: int) -> Batch:
+        """A batch to trace the model with."""
+        return self.load(np.arange(count) % self.size, range(count))
+
+    def evaluation(self, part: int, parts: int, batch_size: int, whole_batches: bool = False) -> Iterator[Batch]:
+        """One data rank's share, in order. Over all ranks each sample appears once.
+
+        With `whole_batches` the set is cut into batches first, so that they do not depend on `parts`.
+        """
+        unit = batch_size if whole_batches else 1
+        units = share(-(-self.size // unit), parts, part)
+        own = range(units.start * unit, min(units.stop * unit, self.size))
         for start in own[::batch_size]:
             indices = range(start, min(start + batch_size, own.stop))
             yield self.load(np.array(indices), indices)
+
+
+def make_batch(
+    items: list[Any], collate: Callable[[list[Any]], Any] | None, which: Callable[[], str], source: str
+) -> Batch:
+    """`which()` and `source` name the samples and where they came from, in a message."""
+    if collate is not None:
+        batch = collate(items)
+        _check_pair(batch, "what collate() gave")
+        return batch[0], batch[1]
+    _check_pair(items[0], f"a sample of {source}", " A collate(items) method can make a batch of other samples.")
+    try:
+        batch = default_collate(items)
+    except (RuntimeError, TypeError) as error:
+        raise UsageError(
+            f"{which()} cannot be stacked into a batch ({error}); add a collate(items) method that pads or converts "
+            "them."
+        ) from None
+    return batch[0], batch[1]
 
 
 def _generator_states() -> tuple[object, ...]:
     return torch.get_rng_state().numpy().tobytes(), random.getstate(), np.random.get_state()[2]  # type: ignore[index]
 
 
-def _check_pair(value: object, what: str) -> None:
+def _check_pair(value: object, what: str, hint: str = "") -> None:
     if not isinstance(value, tuple | list) or len(value) != 2:
         found = f"{type(value).__name__} of {len(value)}" if isinstance(value, tuple | list) else type(value).__name__
         raise UsageError(
-            f"{what} is a {found}; it must be a pair (input, target), where input is a tensor, tuple or dict."
+            f"{what} is a {found}; it must be a pair (input, target), where input is a tensor, tuple or dict.{hint}"
         )
 
 
 class StepLoader:
-    """One data rank's microbatches, by step."""
+    """One data rank's microbatches of an indexed data set, by step."""
+
+    exhausted = False
 
     def __init__(
         self, samples: IndexedDataset, seed: int, global_batch_size: int, part: int, parts: int, microbatches: int
@@ -135,47 +167,10 @@ class StepLoader:
         return _unwrap(self[step])
 
     def stream(self, steps: Iterable[int], workers: int, pin: bool) -> Generator[list[Batch], None, None]:
-        if not workers:
-            yield from map(self.load, steps)
-            return
-        # Forking after MPI or EFA has registered memory can crash, so workers are spawned.
-        loader = DataLoader(
-            self,  # type: ignore[arg-type, var-annotated]
-            batch_size=None,
-            sampler=steps,
-            num_workers=workers,
-            collate_fn=_unchanged,
-            worker_init_fn=functools.partial(_start_worker, log.isEnabledFor(logging.WARNING)),
-            multiprocessing_context="spawn",
-            generator=torch.Generator(),
-            pin_memory=pin,
-        )
-        # Slurm signals every process of a job. Workers inherit this mask, which covers their start-up.
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
-        try:
-            with outside_the_job():
-                batches = iter(loader)
-        except (pickle.PicklingError, TypeError, AttributeError) as error:
-            raise UsageError(
-                f"the data set cannot be sent to a loader worker ({error}). Define it at the top level of its file "
-                "and open files inside __getitem__, or drop --workers."
-            ) from None
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, before)
-        yield from map(_unwrap, batches)
+        yield from map(_unwrap, load_in_workers(self, steps, workers, pin)) if workers else map(self.load, steps)
 
 
 def _unwrap(loaded: list[Batch] | HpcddpError) -> list[Batch]:
     if isinstance(loaded, HpcddpError):
         raise loaded
     return loaded
-
-
-def _unchanged(batch: Any) -> Any:
-    return batch
-
-
-def _start_worker(rank_warns: bool, worker: int) -> None:
-    start_logging(0 if rank_warns and worker == 0 else 1)  # one process speaks for the job
-    log.setLevel(max(log.level, logging.WARNING))
-    signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)

@@ -1,25 +1,29 @@
-"""Whether a resumed run still has its data, judged by a few samples."""
+"""Whether a resumed run still has its data, judged by the content of its files and by a few samples."""
 
-import dataclasses
 import io
 import json
 import pickle
 import random
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-import xxhash
 
 from hpcddp.checkpointing.checkpoints import Checkpoint
-from hpcddp.data.batches import seed_generators
-from hpcddp.errors import name_some
+from hpcddp.config.options import flag
+from hpcddp.data.batches import IndexedDataset, seed_generators
+from hpcddp.data.file_prints import MOST_FILES, count_lost, file_print, files_named
+from hpcddp.data.sample_digests import sample_digest
+from hpcddp.errors import UsageError, counted, name_some
 from hpcddp.launch.logs import log
 from hpcddp.storage.weights import load_weights
 from hpcddp.workloads.arrays import Arrays
+
+if TYPE_CHECKING:
+    from hpcddp.training.run_plan import RunPlan
 
 SAMPLES = 16
 Fingerprint = dict[str, str]  # a digest for each of some indices
@@ -27,8 +31,27 @@ Fingerprint = dict[str, str]  # a digest for each of some indices
 _copies: list[object] = []  # kept, since a copy's `__del__` may close or remove what the original still uses
 
 
-def fingerprint(dataset: Any) -> Fingerprint:
+def describe_data(run_plan: "RunPlan", fields: dict[str, Any]) -> dict[str, Any]:
+    """What a checkpoint records of the data. `files` has each field that names some: their prints, if few enough."""
+    named = {name: files_named(value) for name, value in fields.items()}
+    described: dict[str, Any] = {
+        "files": {
+            name: sorted(map(file_print, files)) if len(files) <= MOST_FILES else None
+            for name, files in named.items()
+            if files
+        },
+    }
+    if isinstance(run_plan.samples, IndexedDataset):
+        described["data_fingerprint"] = fingerprint(run_plan.samples.dataset)
+    if holdout := getattr(run_plan.workload, "hpcddp_holdout", None):
+        described["holdout"] = holdout.to_json()
+    return described
+
+
+def fingerprint(dataset: Any, indices: Iterable[int] | None = None) -> Fingerprint:
     """Digests of evenly spaced samples, but for those that cannot be read or that differ from one read to the next."""
+    if indices is None:
+        indices = sorted({(len(dataset) - 1) * place // (SAMPLES - 1) for place in range(SAMPLES)})
     digests = {}
     with _generators_restored():
         try:
@@ -36,7 +59,7 @@ def fingerprint(dataset: Any) -> Fingerprint:
             _copies.append(dataset)
         except Exception:  # it holds something like an open file, so no loader worker could be given it either
             pass
-        for index in sorted({(len(dataset) - 1) * place // (SAMPLES - 1) for place in range(SAMPLES)}):
+        for index in indices:
             try:
                 first, second = _read(dataset, index), _read(dataset, index)
             except Exception:  # training reports it, if its turn comes and is not skipped
@@ -46,17 +69,79 @@ def fingerprint(dataset: Any) -> Fingerprint:
     return digests
 
 
-def warn_of_changes(start: Checkpoint, now: Fingerprint, workload: Any) -> None:
-    """Compare the data with that of the run which wrote `start`."""
-    before = start.manifest["extra"]["train"].get("data_fingerprint", {})
-    compared = [index for index in now if index in before]
-    changed = [index for index in compared if now[index] != before[index]]
-    if changed:
+def compare_data(start: Checkpoint, run_plan: "RunPlan", fields: dict[str, Any]) -> None:
+    """Refuse paths that now lead to other data than that of `start`, and say what has moved, grown or changed."""
+    saved, samples = start.manifest["extra"]["train"], run_plan.samples
+    before, now = saved.get("data_fingerprint", {}), {}
+    if isinstance(samples, IndexedDataset):
+        now = fingerprint(samples.dataset, map(int, before))
+    changed = [index for index in now if now[index] != before[index]]
+    notes = [
+        _compare_files(start, name, value, samples_agree=bool(now) and not changed)
+        for name, value in fields.items()
+        if name in saved["fields"] and (name in saved.get("files", {}) or value != saved["fields"][name])
+    ]
+    for note in filter(None, notes):
+        log.info(note)
+    holdout = getattr(run_plan.workload, "hpcddp_holdout", None)
+    grown = samples.size != saved["samples"]
+    explained = grown and holdout is not None and holdout.kept  # packing more records changes the last rows
+    if grown:
+        _warn_of_growth(start, run_plan, held_out_is_kept=holdout is not None and (explained or not changed))
+    if changed and not explained:
         log.warning(
-            f"the data set has changed since {start.path.name} was saved: {len(changed)} of {len(compared)} samples "
+            f"the data set has changed since {start.path.name} was saved: {len(changed)} of {len(now)} samples "
             f"that were compared differ, the first at index {changed[0]}. The run goes on with the new data; if that "
             "is not meant, restore the data, or start a new run."
         )
+    _warn_of_new_classes(start, run_plan.workload)
+
+
+def _compare_files(start: Checkpoint, name: str, value: Any, samples_agree: bool) -> str | None:
+    """What to say of a field that names files. Where they cannot all be found again, the samples may vouch for it."""
+    saved = start.manifest["extra"]["train"]
+    old, before, files = saved["fields"][name], saved.get("files", {}).get(name), files_named(value)
+    is_stream, lost = saved["samples"] is None, None
+    if before is not None and len(files) <= MOST_FILES:
+        lost = count_lost(before, files, [file_print(path) for path in files])
+    added = len(files) - len(before or ()) if lost == 0 else 0
+    more = f"has {counted(added, 'file')} more than before" if added > 0 else ""
+    if more and is_stream:
+        more += "; each stream goes on from its saved position, and the next pass is over all the files"
+    if value == old:
+        return f"{flag(name)} {more}" if more and is_stream else None
+    change = f"{flag(name)} was {old} and is now {value}"
+    if lost == 0:
+        return f"{change}, which holds the same data{' and ' * bool(more)}{more}"
+    # The samples say nothing of a field that names something else, such as a teacher's weights.
+    if files and samples_agree and (lost is None or name.startswith("data")):
+        return f"{change}; the samples that were compared are the same"
+    if files and is_stream and lost is None:
+        return f"{change}, with too many files to compare; the stream's position is checked by its samples"
+    found = f"lacks {lost} of the earlier {counted(len(before), 'file')}" if lost else "is not the same data"
+    raise UsageError(
+        f"cannot resume from {start.path}: {change}, which {found}. Data may move or grow, but a resumed run must "
+        "have what it had; give the same content, or start a new run with --init-from and another --out."
+    )
+
+
+def _warn_of_growth(start: Checkpoint, run_plan: "RunPlan", held_out_is_kept: bool) -> None:
+    saved, held_out = start.manifest["extra"]["train"], run_plan.held_out
+    text = (
+        f"the data set has grown from {saved['samples']:,} to {run_plan.samples.size:,} samples. From step "
+        f"{start.manifest['step'] + 1} the order is that of a run which had them all from the start, so the pass that "
+        "is under way may repeat some samples and leave out others; each later pass is whole."
+    )
+    if run_plan.options.epochs is not None:
+        text += f" --epochs now comes to {counted(run_plan.last_step, 'step')}."
+    if held_out is not None and held_out_is_kept:
+        text += " What was held out stays so, and nothing that was trained on joins it."
+    elif held_out is not None:
+        text += " If the held-out set is cut from the same data, it may now hold samples that were trained on."
+    log.warning(text)
+
+
+def _warn_of_new_classes(start: Checkpoint, workload: Any) -> None:
     if isinstance(workload, Arrays):
         with _generators_restored():
             classes = _class_names(workload.model().state_dict())
@@ -110,27 +195,4 @@ def _light_copy(dataset: Any) -> Any:
 
 def _read(dataset: Any, index: int) -> str:
     seed_generators("fingerprint", index)
-    digest = xxhash.xxh3_64()
-    for part in _contents(dataset[index]):
-        digest.update(len(part).to_bytes(8, "little") + part)
-    return digest.hexdigest()
-
-
-def _contents(value: Any) -> Iterator[bytes]:
-    if isinstance(value, torch.Tensor):
-        yield value.detach().to_dense().cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes()
-    elif isinstance(value, str | bytes | int | float | complex):
-        yield repr(value).encode(errors="backslashreplace")
-    elif isinstance(value, Mapping):
-        for key in sorted(value, key=str):
-            yield from _contents(value[key])
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _contents(item)
-    elif dataclasses.is_dataclass(value):
-        yield from _contents([getattr(value, spec.name) for spec in dataclasses.fields(value)])
-    elif hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
-        array = np.asarray(value)
-        yield from _contents(array.tolist()) if array.dtype.hasobject else [array.tobytes()]
-    elif callable(getattr(value, "to_dict", None)):  # a graph
-        yield from _contents(value.to_dict())
+    return sample_digest(dataset[index])

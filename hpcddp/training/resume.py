@@ -2,13 +2,15 @@
 
 import json
 import os
+from collections.abc import Collection
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hpcddp.checkpointing.checkpoints import Checkpoint, named, newest_good
 from hpcddp.config.options import Options, flag
-from hpcddp.errors import UsageError
+from hpcddp.errors import UsageError, counted
+from hpcddp.launch.job import Job
 from hpcddp.launch.logs import log
 from hpcddp.planning.choices import layout_of
 from hpcddp.record import Record
@@ -74,18 +76,16 @@ def describe_run(options: Options, workload: Any) -> dict[str, Any]:
 
 
 def describe_for_checkpoints(record: Record, run_plan: "RunPlan", start: Checkpoint | None) -> dict[str, Any]:
-    """A checkpoint's `extra["train"]`, whole on rank 0. Warns if the data is no longer that of `start`."""
+    """A checkpoint's `extra["train"]`, whole on rank 0."""
     from hpcddp.training import data_changes
 
     run = describe_run(run_plan.options, run_plan.workload)
     run |= {"global_batch_size": run_plan.global_batch_size, "samples": run_plan.samples.size}
+    run["data_ranks"] = run_plan.mesh.data_size
     run["layout"] = {"ranks": record.job.size, "backend": record.result.backend, "options": layout_of(run_plan.config)}
     if record.folder is not None and (start is not None or run_plan.options.checkpoint_every != "off"):
         with record.job.progress.long("sampling the data set"):
-            fingerprint = data_changes.fingerprint(run_plan.samples.dataset)
-            if start is not None:
-                data_changes.warn_of_changes(start, fingerprint, run_plan.workload)
-        run |= {"run_id": record.folder.run_id, "data_fingerprint": fingerprint}
+            run |= {"run_id": record.folder.run_id, **data_changes.describe_data(run_plan, run["fields"])}
     return run
 
 
@@ -100,12 +100,21 @@ def _with_defaults(saved: dict[str, Any]) -> dict[str, Any]:
     return asdict(Options()) | saved
 
 
-def changed_options(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    """In words, each option and field whose change makes one `describe_run` another run's."""
+def path_fields(checkpoint: Checkpoint | None) -> list[str]:
+    """The workload's fields that named files, and which `check_data` therefore judges by content."""
+    saved = checkpoint.manifest["extra"]["train"] if checkpoint else {"files": {}}
+    if "files" in saved:
+        return list(saved["files"])
+    return [name for name in saved["fields"] if name.startswith("data")]  # an older checkpoint does not say
+
+
+def changed_options(saved: dict[str, Any], now: dict[str, Any], but: Collection[str] = ()) -> list[str]:
+    """In words, each option and field whose change makes one `describe_run` another run's, `but` those fields."""
     before = _with_defaults(saved["options"])
     values = [(name, before[name], now["options"][name]) for name in FIXED]
     values = [(name, old, new) for name, old, new in values if name != "optimizer" or (old or "sgd") != (new or "sgd")]
-    values += [(name, old, now["fields"][name]) for name, old in saved["fields"].items() if name in now["fields"]]
+    fields = [name for name in saved["fields"] if name in now["fields"] and name not in but]
+    values += [(name, saved["fields"][name], now["fields"][name]) for name in fields]
     return [_change(name, old, new) for name, old, new in values if old != new]
 
 
@@ -117,7 +126,7 @@ def saved_batch_size(checkpoint: Checkpoint, options: Options, workload: Any, da
             f"{checkpoint.path} was saved by the library and records no sample stream; load it with hpcddp.resume."
         )
     batch, before = saved["global_batch_size"], _with_defaults(saved["options"])
-    changed = changed_options(saved, now)
+    changed = changed_options(saved, now, but=path_fields(checkpoint))
     if saved["class"] != now["class"]:
         changed.insert(0, _change("workload", saved["class"], now["class"]))
     if options.global_batch_size not in (None, batch):
@@ -132,20 +141,65 @@ def saved_batch_size(checkpoint: Checkpoint, options: Options, workload: Any, da
     for name in NOTED:
         if before[name] != now["options"][name]:
             log.warning(f"{_change(name, before[name], now['options'][name])}.")
+    keep_held_out(checkpoint, workload)
     return int(batch)
 
 
-def check_position(checkpoint: Checkpoint, samples: int, last_step: int) -> None:
+def keep_held_out(checkpoint: Checkpoint, workload: Any) -> None:
+    """Have a built-in workload hold out the rows that the checkpoint's run did. Call it before the data is read."""
+    saved = checkpoint.manifest["extra"]["train"].get("holdout")
+    if saved and hasattr(workload, "hpcddp_holdout"):
+        workload.hpcddp_holdout.earlier = saved
+
+
+def check_position(checkpoint: Checkpoint, samples: int | None, last_step: int) -> None:
     """Refuse a data set or a last step with which the sample stream cannot go on."""
     step, before = checkpoint.manifest["step"], checkpoint.manifest["extra"]["train"]["samples"]
     if samples != before:
-        raise UsageError(
-            f"the data set had {before:,} samples and now has {samples:,}, which would change the sample stream; "
-            "restore it, or start a new run."
-        )
+        raise UsageError(f"the data set had {before} samples and now has {samples}; restore it, or start a new run.")
     if step > last_step:
         raise UsageError(
             f"{checkpoint.path} is of step {step}, past this run's last step, {last_step}; give --steps {step} or more."
+        )
+
+
+def check_data(job: Job, checkpoint: Checkpoint, run_plan: "RunPlan") -> None:
+    """Refuse data, a layout or a last step with which the run cannot go on. Every rank must call it."""
+    from hpcddp.training import data_changes
+
+    def check() -> None:
+        _check_sizes(checkpoint, run_plan)
+        with job.progress.long("sampling the data set"):
+            fields = describe_run(run_plan.options, run_plan.workload)["fields"]
+            data_changes.compare_data(checkpoint, run_plan, fields)
+
+    job.channel.on_root(check)
+
+
+def _check_sizes(checkpoint: Checkpoint, run_plan: "RunPlan") -> None:
+    step, saved = checkpoint.manifest["step"], checkpoint.manifest["extra"]["train"]
+    before, samples, data_size = saved["samples"], run_plan.samples.size, run_plan.mesh.data_size
+    if (before is None) != (samples is None):
+        old, new = ("stream()", "dataset()") if before is None else ("dataset()", "stream()")
+        raise UsageError(
+            f"{checkpoint.path} was trained on {old}, and its position means nothing in {new}; go back to {old}, or "
+            "start a new run from its weights with --init-from."
+        )
+    if samples is None and saved["data_ranks"] != data_size:
+        raise UsageError(
+            f"{checkpoint.path} holds the positions of {counted(saved['data_ranks'], 'stream')}, and this layout has "
+            f"{counted(data_size, 'data rank')}, which would repeat some samples and drop others. Resume on a layout "
+            f"with {counted(saved['data_ranks'], 'data rank')}, or start a new run from its weights with --init-from."
+        )
+    if samples is not None and samples < before:
+        raise UsageError(
+            f"the data set had {before:,} samples and now has {samples:,}. Data may move or grow, but a resumed run "
+            "must have what it had; restore it, or start a new run."
+        )
+    if step > run_plan.last_step:
+        raise UsageError(
+            f"{checkpoint.path} is of step {step}, past this run's last step, {run_plan.last_step}; give --steps "
+            f"{step} or more."
         )
 
 

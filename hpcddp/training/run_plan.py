@@ -1,6 +1,8 @@
 """What the options and the workload come to on this many ranks."""
 
+import inspect
 import math
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -12,14 +14,20 @@ from torch import nn
 from hpcddp.backends.choice import BackendChoice
 from hpcddp.config.options import DEFAULT_BATCH_SIZE, DEFAULT_LR, DEFAULT_STEPS, Options, flag
 from hpcddp.config.settings import EngineConfig
-from hpcddp.data.batches import Batch, IndexedDataset, StepLoader, seed_generators
+from hpcddp.data.batches import Batch, BatchSource, IndexedDataset, StepLoader, seed_generators
+from hpcddp.data.stream_reader import Stream
+from hpcddp.data.streams import StreamLoader
 from hpcddp.engine.engine import Engine
+from hpcddp.engine.further_state import FurtherState, SavedValues
 from hpcddp.engine.parallelize import build_engine
 from hpcddp.errors import UsageError, counted
 from hpcddp.launch.job import Job
 from hpcddp.launch.logs import log
 from hpcddp.mesh import Mesh
 from hpcddp.world import World
+
+Samples = IndexedDataset | Stream
+OPEN_END = sys.maxsize // 2  # the last step of a run that ends when its stream does
 
 
 @dataclass
@@ -28,21 +36,41 @@ class RunPlan:
     workload: Any
     config: EngineConfig
     mesh: Mesh
-    samples: IndexedDataset
+    samples: Samples
     held_out: IndexedDataset | None
     global_batch_size: int
     microbatches: int
     last_step: int
 
+    @property
+    def open_ended(self) -> bool:
+        """Whether the run ends with its stream, so that `last_step` is only a bound."""
+        return self.last_step == OPEN_END
+
+    def open_batches(self, engine: Engine) -> BatchSource:
+        """This rank's batches. Call it before a checkpoint is loaded, which then takes a stream to its position."""
+        options, mesh, batch = self.options, self.mesh, self.global_batch_size
+        parts = 1 if self.method("train_step") else self.microbatches  # the engine cuts what such a step gives it
+        if isinstance(self.samples, IndexedDataset):
+            return StepLoader(self.samples, options.seed, batch, mesh.data_rank, mesh.data_size, parts)
+        passes = None if options.epochs is None else int(options.epochs)
+        saves = options.checkpoint_every != "off"
+        loader = StreamLoader(engine.parallel.job, mesh, self.samples, batch, parts, passes, saves)
+        engine.further_state["stream"] = _StreamPosition(loader, mesh.data_rank)
+        return loader
+
     def steps_of(self, data_rank: int) -> StepLoader:
+        if isinstance(self.samples, Stream):
+            raise UsageError("this release cannot train on stream(); give dataset().").on_every_rank()
         return StepLoader(
             self.samples, self.options.seed, self.global_batch_size, data_rank, self.mesh.data_size, self.microbatches
         )
 
-    def evaluation_batches(self, data_rank: int) -> Iterator[Batch]:
+    def evaluation_batches(self, data_rank: int, whole_batches: bool = False) -> Iterator[Batch]:
+        """A contiguous share of the held-out set: of its samples, or of its global batches."""
         assert self.held_out is not None
-        rows = -(-self.global_batch_size // (self.mesh.data_size * self.microbatches))
-        return self.held_out.evaluation(data_rank, self.mesh.data_size, rows)
+        rows = -(-self.global_batch_size // (1 if whole_batches else self.mesh.data_size * self.microbatches))
+        return self.held_out.evaluation(data_rank, self.mesh.data_size, rows, whole_batches)
 
     def build_model(self) -> nn.Module:
         seed_generators(self.options.seed, "model")
@@ -75,10 +103,48 @@ class RunPlan:
         )
 
 
+@dataclass
+class _StreamPosition(FurtherState):
+    loader: StreamLoader
+    data_rank: int
+
+    def value(self) -> dict[str, Any]:
+        return self.loader.state_dict()
+
+    def restore(self, saved: SavedValues | None) -> None:
+        assert saved is not None, "resume.check_data refuses a checkpoint of a data set"
+        self.loader.load_state_dict(saved.of_data_rank(self.data_rank))
+
+
 def method(workload: Any, name: str) -> Callable[..., Any] | None:
     """An optional method. A field of the same name, such as a number of `layers`, is not one."""
     found = getattr(workload, name, None)
     return found if callable(found) else None
+
+
+def load_samples(workload: Any, seed: int) -> Samples:
+    """What `dataset()` gives; or else the stream, if that gives None or a subclass has added `stream`."""
+    stream, build, collate = (method(workload, name) for name in ("stream", "dataset", "collate"))
+    if stream is not None and not _takes_two(stream):
+        if build is None:
+            raise UsageError(
+                f"{type(workload).__name__}.stream must take (index, count), and give data rank `index` of `count` "
+                "its samples."
+            )
+        stream = None  # a helper of that name
+    nearest = next((vars(base) for base in type(workload).__mro__ if {"stream", "dataset"} & vars(base).keys()), {})
+    dataset = build() if build and not (stream and "stream" in nearest and "dataset" not in nearest) else None
+    if dataset is None and stream is not None:
+        return Stream(stream, collate, seed)
+    return IndexedDataset(dataset, collate, seed, "dataset")
+
+
+def _takes_two(function: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(function).bind(0, 1)
+    except TypeError:
+        return False
+    return True
 
 
 def build_optimizer(options: Options, workload: Any, model: nn.Module) -> torch.optim.Optimizer:
@@ -111,7 +177,7 @@ def make_run_plan(
     workload: Any,
     config: EngineConfig,
     saved_batch: int | None,
-    choose_layout: Callable[[IndexedDataset, int], EngineConfig] | None = None,
+    choose_layout: Callable[[Samples, int], EngineConfig] | None = None,
 ) -> RunPlan:
     """Every rank must call it. `saved_batch` is the global batch size of the run that is being resumed.
 
@@ -119,20 +185,21 @@ def make_run_plan(
     """
     together, mesh = job.channel.together, config.mesh(job.size, job.rank)
 
-    def load(name: str) -> IndexedDataset | None:
-        seed_generators(options.seed, name)  # a data set made at random is then the same on every rank
-        with job.progress.long(f"{name}()"):
-            dataset = build() if (build := method(workload, name)) else None
-        return (
-            None
-            if dataset is None and name != "dataset"
-            else IndexedDataset(dataset, method(workload, "collate"), options.seed, name)
-        )
+    def load_training() -> Samples:
+        seed_generators(options.seed, "dataset")  # a data set made at random is then the same on every rank
+        with job.progress.long("dataset()"):
+            return load_samples(workload, options.seed)
 
-    samples = together(lambda: load("dataset"))
-    held_out = together(lambda: load("eval_dataset")) if options.eval_every != 0 else None
-    assert samples is not None
-    sizes = job.channel.allgather((samples.size, held_out and held_out.size))
+    def load_held_out() -> IndexedDataset | None:
+        seed_generators(options.seed, "eval_dataset")
+        with job.progress.long("eval_dataset()"):
+            dataset = build() if (build := method(workload, "eval_dataset")) else None
+        collate = method(workload, "collate")
+        return None if dataset is None else IndexedDataset(dataset, collate, options.seed, "eval_dataset")
+
+    samples = together(load_training)
+    held_out = together(load_held_out) if options.eval_every != 0 else None
+    sizes = job.channel.allgather((samples.size or 0, held_out and held_out.size))
     batch = saved_batch or options.global_batch_size or (options.batch_size or DEFAULT_BATCH_SIZE) * mesh.data_size
     if choose_layout is not None:
         config = choose_layout(samples, batch)
@@ -153,10 +220,14 @@ def make_run_plan(
                 "drop the option."
             )
         _check_batch(batch, mesh.data_size, microbatches, choice.name == "xla")
+        if isinstance(samples, Stream):
+            _check_stream_options(options, workload)
 
     together(check)
     last = options.steps or DEFAULT_STEPS
-    if options.epochs is not None:
+    if options.epochs is not None and isinstance(samples, Stream):
+        last = OPEN_END
+    elif options.epochs is not None and isinstance(samples, IndexedDataset):
         wanted = Fraction(str(options.epochs)) * samples.size  # in binary, 1.1 times 100 is over 110
         last = math.ceil(wanted / batch)
         if extra := last * batch - math.ceil(wanted):
@@ -165,6 +236,29 @@ def make_run_plan(
                 f"{counted(extra, 'sample')} of the next epoch"
             )
     return RunPlan(options, workload, config, mesh, samples, held_out, batch, microbatches, last)
+
+
+def _check_stream_options(options: Options, workload: Any) -> None:
+    if options.reference:
+        raise UsageError(
+            "--reference cannot repeat the steps of a stream(); drop it, or give dataset() for this check."
+        )
+    if options.epochs is not None:
+        needs_length = {
+            f"--epochs {options.epochs:g}": options.epochs % 1,
+            f"--schedule {options.schedule}": options.schedule != "constant",
+            "scheduler(optimizer, steps)": method(workload, "scheduler"),
+        }
+        for name in filter(needs_length.get, needs_length):
+            raise UsageError(
+                f"{name} needs the length of the run, and that of a stream is not known before it ends; give --steps "
+                "in place of --epochs."
+            )
+    if options.workers > 1:
+        log.info(
+            "a stream has one order, so one worker reads it on each rank. For more, return torchdata's "
+            "StatefulDataLoader from stream(), and drop --workers."
+        )
 
 
 def _check_batch(batch: int, data_size: int, microbatches: int, fixed_shapes: bool) -> None:

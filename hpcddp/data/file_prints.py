@@ -1,0 +1,51 @@
+"""Knowing a file by a cheap fingerprint of its content, wherever it lies."""
+
+import glob
+import itertools
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import xxhash
+
+MOST_FILES = 2048
+_BLOCKS, _BLOCK_BYTES = 8, 8192
+_MOST_GROWN = 8  # files that are tried as the beginning of a longer one
+
+
+def file_print(path: Path, size: int | None = None) -> str:
+    """The size and a digest of evenly spaced blocks. With `size`, the print of that many first bytes."""
+    size = path.stat().st_size if size is None else size
+    digest, length = xxhash.xxh3_64(), min(size, _BLOCK_BYTES)
+    with open(path, "rb", buffering=0) as file:
+        for start in sorted({(size - length) * block // (_BLOCKS - 1) for block in range(_BLOCKS)}):
+            digest.update(os.pread(file.fileno(), length, start))
+    return f"{size}:{digest.hexdigest()}"
+
+
+def files_named(value: object) -> list[Path]:
+    """The readable files that an option's value names, if it is paths, folders or patterns; one over `MOST_FILES`."""
+    paths = itertools.islice(_paths(value), 8 * MOST_FILES)
+    files = (path for path in paths if os.path.isfile(path) and os.access(path, os.R_OK))
+    return [Path(path) for path in itertools.islice(files, MOST_FILES + 1)]
+
+
+def _paths(value: object) -> Iterator[str]:
+    if isinstance(value, list):
+        yield from itertools.chain.from_iterable(map(_paths, value))
+    elif isinstance(value, str) and "\0" not in value:
+        for part in [value] if os.path.exists(value) else value.split(","):
+            part = os.path.expanduser(part.strip())
+            for match in [part] if os.path.exists(part) else glob.iglob(part, recursive=True):
+                yield match
+                yield from glob.iglob(os.path.join(glob.escape(match), "**", "*"), recursive=True)
+
+
+def count_lost(before: Sequence[str], files: Sequence[Path], now: Sequence[str]) -> int:
+    """How many of the prints `before` belong to none of `files`, whose prints are `now`, nor to the start of one."""
+    lost, known = list((Counter(before) - Counter(now)).elements()), set(before)
+    others = [path for path, found in zip(files, now) if found not in known]
+    if len(lost) > _MOST_GROWN:
+        return len(lost)
+    return sum(all(file_print(path, int(old.partition(":")[0])) != old for path in others) for old in lost)
