@@ -1,4 +1,4 @@
-"""`hpcddp report`: a run's folder as one HTML page."""
+"""`hpcddp report`: one HTML page about a run, or about several."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,18 +7,20 @@ from hpcddp.cli.parser import Parser
 
 DESCRIPTION = """\
 Write one HTML page about a run that finished, failed or is still going: its
-verdict, findings, curves and ranks. The page opens offline."""
+verdict, findings, curves and ranks. With several runs, it overlays their
+curves and lists the options that differ. The page opens offline."""
 
 
 def main(argv: Sequence[str]) -> int:
     """Run the command, and return its exit status."""
     parser = Parser("report", DESCRIPTION)
-    parser.add_argument("folder", metavar="RUN_DIR", type=Path, help="the run's folder")
-    parser.add_argument("--out", metavar="FILE", type=Path, help="where to write (default: RUN_DIR/report.html)")
-    args = parser.parse_args(argv)
+    parser.add_argument("folders", metavar="RUN_DIR", type=Path, nargs="+", help="a run's folder")
+    default = "RUN_DIR/report.html; for several runs, comparison.html in the first one's folder"
+    parser.add_argument("--out", metavar="FILE", type=Path, help=f"where to write (default: {default})")
+    args = parser.parse_intermixed_args(argv)
 
     # Imported late, so that --help does not wait for NumPy and h5py.
     from hpcddp.report.page import write_report
 
-    print(write_report(args.folder, args.out))
+    print(write_report(args.folders, args.out))
     return 0

@@ -1,7 +1,7 @@
 """Curves over steps and bars over ranks, as SVG whose size does not grow with the run."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +17,7 @@ class Series:
     steps: np.ndarray
     values: np.ndarray  # NaN where the value was not finite
     style: str = "first"
+    label: str = ""
 
 
 @dataclass
@@ -53,24 +54,28 @@ def short(value: float, digits: int = 4) -> str:
     return f"{value:.{digits}g}"
 
 
+def byte_unit(values: np.ndarray) -> tuple[str, int]:
+    """The unit that suits these numbers of bytes, and its size."""
+    return ("GiB", 1 << 30) if np.nan_to_num(values).max(initial=0) >= 1 << 30 else ("MiB", 1 << 20)
+
+
 def svg(width: int, height: int, label: str, *parts: object) -> Markup:
     """A picture with a label for screen readers."""
     return tag("svg", *parts, viewBox=f"0 0 {width} {height}", role="img", aria_label=label)
 
 
 def curve(
-    title: str, series: Sequence[Series], steps: tuple[float, float], marks: Sequence[float], zero: bool
+    title: str, series: Sequence[Series], steps: tuple[float, float], marks: Mapping[float, str], zero: bool
 ) -> Markup:
-    """`marks` are the steps with a finding. Without `zero` the axis fits the values, and is logarithmic if need be."""
+    """`marks` label the steps with a finding. Without `zero` the axis fits the values, on a log scale if need be."""
     x = Axis(steps[0], max(steps[1], steps[0] + 1), 58, 505)
     y = _value_axis(np.concatenate([one.values for one in series]), zero, 186)
     parts = [_grid(x, y), _labels(x, x.ticks(whole=True), 204, lambda tick: short(tick, 7))]
     parts.append(tag("text", "step", x=505, y=220, text_anchor="end"))
     if y.log:
         parts.append(tag("text", "log scale", x=58, y=220))
-    for step in marks:
-        line = tag("title", f"finding at step {step:,.0f}")
-        parts.append(tag("line", line, x1=x(step), x2=x(step), y1=y.end, y2=y.start, class_="mark"))
+    for step, label in marks.items():
+        parts.append(tag("line", tag("title", label), x1=x(step), x2=x(step), y1=y.end, y2=y.start, class_="mark"))
     parts += [_trace(one, x, y) for one in series]
     return svg(530, 224, title, *parts)
 
@@ -120,11 +125,12 @@ def _trace(series: Series, x: Axis, y: Axis) -> Markup:
         lower.append(f"{at:.1f},{y(good.min()):.1f}")
         pen = "L"
         if count <= 60:
-            tip = tag("title", f"step {steps[0]:,.0f}: {short(good[0], 6)}")
+            tip = tag("title", f"{series.label}, step {steps[0]:,.0f}: {short(good[0], 6)}")
             dots.append(tag("circle", tip, cx=at, cy=y(good[0]), r=2.5))
     band = tag("polygon", points=" ".join(upper + lower[::-1])) if count < len(series.steps) else None
     not_finite = tag("path", tag("title", "not finite"), d="".join(gaps), class_="gap") if gaps else None
-    return tag("g", band, tag("path", d="".join(line)), *dots, not_finite, class_=f"trace {series.style}")
+    path = tag("path", tag("title", series.label), d="".join(line))
+    return tag("g", band, path, *dots, not_finite, class_=f"trace {series.style}")
 
 
 def rank_labels(x: Axis, y: float) -> Markup:

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,9 @@ from hpcddp.errors import UsageError, counted
 FORMAT = 1
 
 # The types that the page relies on. A list gives the type of its items, and "*" stands for every key of an object.
-FINDING = {"step": int, "ranks": [int], "hosts": [str], "tensors": [str]}
+FINDING = {"step": int, "ranks": [int], "hosts": [str], "tensors": [str], "module": str}
 SHAPES: dict[str, dict[str, Any]] = {
-    "config.json": {"hosts": list},
+    "config.json": {"hosts": list, "options": dict, "workload": dict},
     "ranks.json": {"hosts": [str], "compute_seconds": list, "step_seconds": list, "peak_memory_bytes": list},
     "result.json": {
         "world_size": int,
@@ -30,6 +31,7 @@ SHAPES: dict[str, dict[str, Any]] = {
 @dataclass
 class Run:
     folder: Path
+    name: str
     config: dict[str, Any] = field(default_factory=dict)
     result: dict[str, Any] = field(default_factory=dict)
     ranks: dict[str, Any] = field(default_factory=dict)
@@ -51,7 +53,7 @@ def read_run(folder: Path) -> Run:
         inside = sorted(folder.glob("*/config.json"))
         example = f", such as {inside[-1].parent}" if inside else ", the one that --out named"
         raise UsageError(f"{folder} has no config.json, result.json or metrics.jsonl; give a run's folder{example}.")
-    run = Run(folder)
+    run = Run(folder, folder.resolve().name)
     run.config, run.result, run.ranks = (_read_json(run, f"{name}.json") for name in ("config", "result", "ranks"))
     run.history = _read_lines(run, "history.jsonl")
     for line in _read_lines(run, "metrics.jsonl", needs="step"):
@@ -67,6 +69,20 @@ def read_run(folder: Path) -> Run:
 def number(value: object) -> float:
     """A value from a JSON file as a float, with NaN for null and for anything else that cannot be plotted."""
     return float(value) if isinstance(value, int | float) and abs(value) < 1e300 else math.nan
+
+
+def flatten(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The values of nested objects, under names with dots."""
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def as_text(value: object) -> str:
+    """A string as it is, and anything else as JSON."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _read_bytes(run: Run, name: str) -> bytes | None:

@@ -29,6 +29,13 @@ def pairs(rows: Iterable[tuple[object, object]], class_: str | None = None) -> M
     return tag("dl", *items, class_=class_)
 
 
+def table(heads: Iterable[object], rows: Iterable[Iterable[object]], class_: str | None = None) -> Markup:
+    """A table that scrolls sideways where it is too wide."""
+    head = tag("tr", *(tag("th", cell) for cell in heads))
+    body = (tag("tr", *(tag("td", cell) for cell in row)) for row in rows)
+    return tag("div", tag("table", head, *body, class_=class_), class_="wide")
+
+
 def legend(*entries: tuple[str, str]) -> Markup:
     """A swatch for each (CSS class, meaning)."""
     return tag("p", *(tag("span", tag("i", class_=style), meaning) for style, meaning in entries), class_="legend")

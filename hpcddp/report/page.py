@@ -1,19 +1,19 @@
 """The page as a whole, and writing it."""
 
-import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
 
 from hpcddp import __version__
 from hpcddp.errors import UsageError
+from hpcddp.report.curves import curves, overlaid_curves
 from hpcddp.report.divergence import divergence
-from hpcddp.report.folder import Run, read_run
+from hpcddp.report.folder import Run, as_text, flatten
 from hpcddp.report.markup import Markup, pairs, tag
-from hpcddp.report.measures import by_rank, curves
+from hpcddp.report.ranks import by_rank
+from hpcddp.report.several import differences, read_runs, verdicts
 from hpcddp.report.verdict import checks, findings, verdict
 
 # The policy makes the browser refuse scripts and the network, whatever text the run's files hold.
@@ -23,10 +23,11 @@ HEAD = Markup(
 )
 
 
-def write_report(folder: Path, out: Path | None = None) -> Path:
-    """Write the page, by default into the run's folder, and return its path."""
-    out = out or folder / "report.html"
-    page = render(read_run(folder))
+def write_report(folders: Sequence[Path], out: Path | None = None) -> Path:
+    """Write the page about one run or several, by default into the first one's folder, and return its path."""
+    runs = read_runs(folders)
+    out = out or folders[0] / ("report.html" if len(runs) == 1 else "comparison.html")
+    page = _one_run(runs[0]) if len(runs) == 1 else _several_runs(runs)
     # A browser that reloads the page of a running job never sees half of it.
     partial = out.parent / f".{out.name}.{os.getpid()}"
     try:
@@ -40,14 +41,23 @@ def write_report(folder: Path, out: Path | None = None) -> Path:
     return out
 
 
-def render(run: Run) -> str:
-    """The whole page."""
+def _one_run(run: Run) -> str:
     sections = [findings(run), divergence(run), checks(run), curves(run), by_rank(run), _setup(run)]
-    notices = [tag("p", notice, class_="notice unsure") for notice in run.notices]
+    return _page(run.name, verdict(run), run.notices, sections)
+
+
+def _several_runs(runs: Sequence[Run]) -> str:
+    notices = [f"{run.name}: {notice}" for run in runs for notice in run.notices]
+    title = ", ".join(run.name for run in runs)
+    return _page(title, verdicts(runs), notices, [differences(runs), overlaid_curves(runs)])
+
+
+def _page(title: str, top: Markup, notices: Iterable[str], sections: Iterable[Markup | None]) -> str:
+    shown = [tag("p", notice, class_="notice unsure") for notice in notices]
     written = f"Written by hpcddp {__version__} on {datetime.now().astimezone():%Y-%m-%d at %H:%M %Z}."
     style = Markup(files("hpcddp.report").joinpath("page.css").read_text(encoding="utf-8"))
-    head = tag("head", HEAD, tag("title", f"{run.folder.resolve().name}: hpcddp report"), tag("style", style))
-    body = tag("body", verdict(run), *notices, *sections, tag("footer", written, class_="quiet"))
+    head = tag("head", HEAD, tag("title", f"{title}: hpcddp report"), tag("style", style))
+    body = tag("body", top, *shown, *sections, tag("footer", written, class_="quiet"))
     return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
 
 
@@ -55,22 +65,9 @@ def _setup(run: Run) -> Markup | None:
     groups = {key: value for key, value in run.config.items() if isinstance(value, dict)}
     general = {key: value for key, value in run.config.items() if key not in groups and key != "format"}
     general |= {key: run.result[key] for key in ("resumed_from", "skipped_steps") if run.result.get(key)}
-    history = [(str(number), json.dumps(event, ensure_ascii=False)) for number, event in enumerate(run.history, 1)]
-    parts = [
-        tag("details", tag("summary", title.capitalize()), pairs(rows, "rows settings"))
-        for title, rows in (
-            ("job", list(_flatten(general))),
-            *((key, list(_flatten(group))) for key, group in groups.items()),
-            ("history", history),
-        )
-        if rows
-    ]
+    history = {str(number): as_text(event) for number, event in enumerate(run.history, 1)}
+    parts = []
+    for title, settings in (("job", general), *groups.items(), ("history", history)):
+        if rows := [(name, as_text(value)) for name, value in flatten(settings)]:
+            parts.append(tag("details", tag("summary", title.capitalize()), pairs(rows, "rows settings")))
     return tag("section", tag("h2", "Set-up"), *parts) if parts else None
-
-
-def _flatten(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for key, value in settings.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

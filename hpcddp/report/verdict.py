@@ -13,12 +13,14 @@ QUESTIONS = {
     "finite": "Is everything free of NaN and infinity?",
     "reduction": "Is the reduced gradient the mean of the local ones?",
     "reference": "Does the step equal one plain CPU process?",
+    "replay": "Does a peer, given a rank's batch, get the same bits?",
+    "health": "Is the model being trained as its author meant?",
 }
 
 
 def verdict(run: Run) -> Markup:
     """The page's headline and main facts."""
-    tone, headline, sentence = _outcome(run)
+    tone, headline, sentence = outcome(run)
     result = run.result
     logged = run.metrics[-1]["step"] if run.metrics else None
     facts = [
@@ -36,7 +38,7 @@ def verdict(run: Run) -> Markup:
     suspects = result.get("suspect_hosts")
     return tag(
         "header",
-        tag("p", f"hpcddp run {run.folder.resolve().name}", class_="quiet"),
+        tag("p", f"hpcddp run {run.name}", class_="quiet"),
         tag("h1", headline),
         tag("p", sentence),
         tag("p", "Hosts to exclude: ", tag("code", ",".join(suspects))) if suspects else None,
@@ -45,14 +47,14 @@ def verdict(run: Run) -> Markup:
     )
 
 
-def _outcome(run: Run) -> tuple[str, str, str]:
+def outcome(run: Run) -> tuple[str, str, str]:
     """The tone, headline and first sentence."""
     status, checks = run.result.get("status"), run.result.get("checks") or {}
     first = next(iter(run.findings("findings")), None)
     found = f"{_heading(first)}." if first else "The run recorded no finding."
     if status == "ok":
         passed = [name for name, check in checks.items() if check.get("status") == "passed"]
-        if not set(passed) - {"finite"}:
+        if not set(passed) - {"finite", "health"}:
             return (
                 "unsure",
                 "Finished, not verified",
@@ -105,6 +107,7 @@ def findings(run: Run) -> Markup:
 def _card(finding: dict[str, Any], tone: str) -> Markup:
     tensors = finding.get("tensors")
     rows = [
+        ("Module", tag("code", finding["module"]) if finding.get("module") else None),
         ("Tensors", tag("code", name_some(tensors, 12)) if tensors else None),
         ("Found", finding.get("evidence")),
         ("Cause", finding.get("cause")),

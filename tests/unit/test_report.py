@@ -1,4 +1,7 @@
 import json
+import re
+import shutil
+from html import unescape
 from html.parser import HTMLParser
 
 import numpy as np
@@ -6,6 +9,7 @@ import pytest
 
 from hpcddp.cli import main
 from hpcddp.report.folder import read_run
+from tests.launching import ROOT
 from tests.unit.run_files import model, write_run, write_snapshot
 
 PASSED = {"status": "passed", "steps": 2, "tensors": 5, "bytes": 300}
@@ -24,12 +28,12 @@ FAILED = {"status": "parity_failed", "world_size": 4, "findings": [FINDING]}
 
 
 class Page(HTMLParser):
-    """A run's report as a browser would parse it."""
+    """The report of one run or several, as a browser would parse it."""
 
-    def __init__(self, folder):
+    def __init__(self, *folders):
         super().__init__()
-        assert main(["report", str(folder)]) == 0
-        self.source = (folder / "report.html").read_text(encoding="utf-8")
+        assert main(["report", *map(str, folders)]) == 0
+        self.source = (folders[0] / ("comparison.html" if folders[1:] else "report.html")).read_text(encoding="utf-8")
         self.elements, self.texts = [], []
         self.feed(self.source)
         self.text = "\n".join(text for _, text in self.texts)
@@ -40,6 +44,10 @@ class Page(HTMLParser):
     def handle_data(self, data):
         if self.lasttag != "style":
             self.texts.append((self.lasttag, data))
+
+    def rows(self):
+        cells = [re.findall(r"<t[dh]>(.*?)</t[dh]>", row) for row in re.findall(r"<tr>(.*?)</tr>", self.source)]
+        return [[unescape(re.sub(r"<.*?>", "", cell)) for cell in row] for row in cells]
 
     def said(self, tag):
         return [text for within, text in self.texts if within == tag]
@@ -57,6 +65,7 @@ def metrics(count):
         ({"status": "ok", "checks": {"replicas": PASSED}}, "Parity passed"),
         ({"status": "ok", "checks": {"replicas": PASSED}, "warnings": [FINDING]}, "Parity passed, with warnings"),
         ({"status": "ok", "checks": {"replicas": {"status": "off"}, "finite": PASSED}}, "Finished, not verified"),
+        ({"status": "ok", "checks": {"health": PASSED, "finite": PASSED}}, "Finished, not verified"),
         (FAILED, "Parity failed"),
         ({"status": "stalled", "findings": [FINDING | {"check": "stall", "tensors": []}]}, "Stalled"),
         ({"status": "stopped", "checkpoint": 20}, "Stopped on request"),
@@ -148,18 +157,91 @@ def test_local_tensors_and_masks_draw_no_map(tmp_path):
 def test_users_text_stays_text(tmp_path):
     text = '"><u x=1>&lt;'
     finding = FINDING | {"hosts": [text], "tensors": [text], "evidence": text, "code": text, "cause": "\udcff"}
+    finding["module"] = text
     folder = write_run(
         tmp_path / text,
-        config={"options": {text: text}, text: {"a": 1}},
+        config={"options": {text: text}, "workload": {text: text}, text: {"a": 1}},
         result=FAILED | {"findings": [finding], "error": {"message": text}, "checks": {text: {"note": text}}},
         ranks={"hosts": [text], "step_seconds": [1]},
-        metrics=[{"step": 1, "eval": {text: 1}}],
+        metrics=[{"step": 1, "eval": {text: 1}, text: {text: 1}}],
     )
     write_snapshot(folder / "parity/step-00000020.h5", [{f"weights/{text}": np.float32([r])} for r in range(2)])
-    page = Page(folder)
-    assert text in page.said("pre") and f"weights/{text}" in page.text
-    assert not {"u", "script"} & {tag for tag, _ in page.elements}
-    assert not {"src", "href"} & {name for _, attrs in page.elements for name in attrs}
+    alone, beside = Page(folder), Page(folder, write_run(tmp_path / "other", config={}))
+    assert text in alone.said("pre") and f"weights/{text}" in alone.text
+    assert text == beside.rows()[1][0] and text in beside.said("td")
+    for page in (alone, beside):
+        assert page.said("figcaption")[-2:] == [f"Held-out {text}", f"Training {text}"]
+        assert not {"u", "script"} & {tag for tag, _ in page.elements}
+        assert not {"src", "href", "x=1"} & {name for _, attrs in page.elements for name in attrs}
+
+
+def test_a_finding_names_its_module(tmp_path):
+    page = Page(write_run(tmp_path, result=FAILED | {"findings": [FINDING | {"module": "layers.3.mlp"}]}))
+    assert "Module" in page.said("dt") and "layers.3.mlp" in page.said("code")
+
+
+def test_users_metrics_get_curves_whatever_their_names(tmp_path):
+    line = {"step": 7, "loss": 1, "lr": 0.5, "losses": {"lr": 2}, "eval": {"loss": 3, "samples": 9, "step": 4}}
+    page = Page(write_run(tmp_path, metrics=[line]))
+    assert page.said("figcaption") == ["Loss", "Held-out step", "Training lr", "Learning rate"]
+    points = ["training, step 7: 1", "held out, step 7: 3", "held out, step 7: 4", "training, step 7: 2"]
+    assert [title for title in page.said("title") if "step 7" in title][:4] == points
+
+
+def test_very_many_metrics_are_counted(tmp_path):
+    page = Page(write_run(tmp_path, metrics=[{"step": 1, "eval": {f"class {number}": 1 for number in range(130)}}]))
+    assert len(page.said("figcaption")) == 100 and "30 more metrics" in page.text
+
+
+def test_several_runs_share_their_plots(tmp_path):
+    long = write_run(tmp_path / "a/run", result={"status": "ok", "checks": {"replicas": PASSED}}, metrics=metrics(40))
+    short = write_run(tmp_path / "b/run", result=FAILED, metrics=[{"step": 20, "loss": 1, "eval": {"auc": 0.5}}])
+    starting = write_run(tmp_path / "starting", config={})
+    (starting / "ranks.json").write_text("{")
+    page = Page(long, short, starting, tmp_path / "b/../a/run")
+    assert [(row[0], row[1].split()[:2]) for row in page.rows()[1:]] == [
+        ("a/run", ["Parity", "passed"]),
+        ("b/run", ["Parity", "failed"]),
+        ("starting", ["No", "verdict"]),
+    ]
+    assert page.said("figcaption")[:2] == ["Loss", "Held-out auc"]
+    assert {"a/run: 0.025", "b/run: 1", "b/run: 0.5"} <= set(page.text.splitlines())
+    assert "finding at step 20 of b/run" in page.said("title") and "starting: ranks.json is not" in page.text
+    # On shared axes, b's one point has the step of a's twentieth and the loss of its first.
+    dots = [attrs for tag, attrs in page.elements if tag == "circle"]
+    assert (dots[40]["cx"], dots[40]["cy"]) == (dots[19]["cx"], dots[0]["cy"])
+    assert not (long / "report.html").exists()
+
+
+def test_only_what_differs_is_listed(tmp_path):
+    def run(name, ranks, width, **options):
+        config = {"options": {"out": name, "seed": 1} | options, "workload": {"width": width, "seed": ranks}}
+        return write_run(tmp_path / name, config=config | {"world_size": ranks})
+
+    older, newer = run("older", 2, 8, lr=0.1), run("newer", 4, 16, lr=None, health="warn", replay="5")
+    assert Page(older, newer, write_run(tmp_path / "bare", metrics=metrics(1))).rows()[4:] == [
+        ["Option", "older", "newer", "bare"],
+        ["--lr", "0.1", "null", "not recorded"],
+        ["--width", "8", "16", "not recorded"],
+        ["--seed (the workload's)", "2", "4", "not recorded"],
+        ["--replay", "not recorded", "5", "not recorded"],
+        ["Set-up", "older", "newer", "bare"],
+        ["world_size", "2", "4", "not recorded"],
+    ]
+    assert "options are the same" in Page(older, run("again", 2, 8, lr=0.1)).text
+
+
+def test_every_released_run_renders(tmp_path):
+    for path in (ROOT / "tests/released").iterdir():
+        if path.is_dir():
+            shutil.copytree(path, tmp_path / path.name)
+        elif path.name.endswith(".tar.xz"):
+            shutil.unpack_archive(path, tmp_path / path.name)
+    folders = [path.parent for path in sorted(tmp_path.rglob("config.json"))]
+    pages = [*map(Page, folders), Page(*folders)]
+    assert len(folders) >= 5 and all("Loss" in page.said("figcaption") for page in pages)
+    assert not any("notice" in attrs.get("class", "") for page in pages for _, attrs in page.elements)
+    assert "--strategy" in pages[-1].said("td")
 
 
 def test_out_and_refusals(tmp_path, capsys):
@@ -173,6 +255,8 @@ def test_out_and_refusals(tmp_path, capsys):
 
     assert "does not exist" in refusal(tmp_path / "absent")
     assert f"such as {run}" in refusal(tmp_path)
+    assert "absent does not exist" in refusal(run, tmp_path / "absent")
+    assert "at most 24" in refusal(*(tmp_path / str(number) for number in range(25)))
     assert "cannot write" in refusal(run, "--out", tmp_path / "absent/page.html")
     (run / "result.json").write_text(json.dumps({"format": 2}))
     assert "upgrade hpcddp" in refusal(run)
