@@ -18,7 +18,7 @@ SHAPES: dict[str, dict[str, Any]] = {
     "ranks.json": {"hosts": [str], "compute_seconds": list, "step_seconds": list, "peak_memory_bytes": list},
     "result.json": {
         "world_size": int,
-        "checks": {"*": {"steps": int, "tensors": int, "bytes": int}},
+        "checks": {"*": {"steps": int, "tensors": int, "bytes": int, "coverage": {"not_compared": [str]}}},
         "findings": [FINDING],
         "warnings": [FINDING],
         "transient": [FINDING],

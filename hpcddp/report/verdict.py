@@ -3,8 +3,9 @@
 from typing import Any
 
 from hpcddp.errors import counted, format_bytes, name_ranks, name_some
-from hpcddp.report.folder import Run
+from hpcddp.report.folder import Run, number
 from hpcddp.report.markup import Markup, join, pairs, tag
+from hpcddp.runs.coverage import Coverage
 
 MOST_FINDINGS = 20
 
@@ -54,13 +55,18 @@ def outcome(run: Run) -> tuple[str, str, str]:
     found = f"{_heading(first)}." if first else "The run recorded no finding."
     if status == "ok":
         passed = [name for name, check in checks.items() if check.get("status") == "passed"]
-        if not set(passed) - {"finite", "health"}:
+        comparing = [name for name in passed if name not in ("finite", "health")]
+        if not comparing:
             return (
                 "unsure",
                 "Finished, not verified",
                 "No check compared the ranks with each other or with a reference.",
             )
         sentence = f"Checks passed: {', '.join(passed)}."
+        if shares := str(_coverage(checks[comparing[0]])):
+            sentence += f" The {comparing[0]} check covered {shares}."
+        if any(_coverage(check).not_compared for check in checks.values()):
+            sentence += " Some things were not compared."
         if run.findings("warnings") or run.findings("transient"):
             return "unsure", "Parity passed, with warnings", sentence
         return "good", "Parity passed", sentence
@@ -77,6 +83,13 @@ def outcome(run: Run) -> tuple[str, str, str]:
     if (run.folder / "result.json").exists():
         return "unsure", "No verdict", "result.json could not be read."
     return "unsure", "No verdict yet", "There is no result.json: the run is still going, or it was killed."
+
+
+def _coverage(check: dict[str, Any]) -> Coverage:
+    """Empty for a run from before checks recorded it."""
+    stored = check.get("coverage") or {}
+    shares = {name: stored[name] for name in ("parameters", "ranks", "steps") if 0 <= number(stored.get(name)) <= 1}
+    return Coverage(**shares, not_compared=tuple(stored.get("not_compared") or ()))
 
 
 def _heading(finding: dict[str, Any]) -> str:
@@ -122,15 +135,16 @@ def checks(run: Run) -> Markup | None:
     rows = []
     for name, check in (run.result.get("checks") or {}).items():
         status = str(check.get("status"))
-        tone = {"passed": "good", "failed": "bad"}.get(status)
-        covered = ""
-        if check.get("steps"):
-            size = f"{counted(check.get('tensors') or 0, 'tensor')}, {format_bytes(check.get('bytes') or 0)}"
-            covered = f"{counted(check['steps'], 'step')}; {size} at the last"
+        tone = {"passed": "good", "warned": "unsure", "failed": "bad"}.get(status)
+        coverage = _coverage(check)
+        amount = counted(check["steps"], "step") if check.get("steps") else None
+        if amount and check.get("tensors"):
+            amount += f"; {counted(check['tensors'], 'tensor')}, {format_bytes(check.get('bytes') or 0)} at the last"
+        remarks = [amount, check.get("note"), *(f"Not compared: {reason}" for reason in coverage.not_compared)]
         cells = [
             join([tag("b", name), " ", tag("span", QUESTIONS.get(name), class_="quiet")]),
             tag("span", status.replace("_", " "), class_=f"badge {tone}" if tone else "badge"),
-            join([covered, tag("div", check.get("note"), class_="quiet")]),
+            join([str(coverage), *(tag("div", remark, class_="quiet") for remark in remarks if remark)]),
         ]
         rows.append(tag("tr", *(tag("td", cell) for cell in cells)))
     return tag("section", tag("h2", "Checks"), tag("table", *rows)) if rows else None

@@ -175,6 +175,16 @@ def test_users_text_stays_text(tmp_path):
         assert not {"src", "href", "x=1"} & {name for _, attrs in page.elements for name in attrs}
 
 
+def test_passed_gives_its_coverage(tmp_path):
+    coverage = {"parameters": 0.999, "ranks": 1, "steps": 0.2, "not_compared": ["experts.*: ignored"]}
+    checks = {"replicas": PASSED | {"coverage": coverage}, "health": {"status": "warned", "steps": 3}}
+    page = Page(write_run(tmp_path, result={"status": "ok", "checks": checks}))
+    shares = "99% of parameters, 100% of ranks, 20% of steps"
+    assert f"The replicas check covered {shares}. Some things were not compared." in page.said("p")[1]
+    assert shares in page.rows()[0][2] and "Not compared: experts.*: ignored" in page.rows()[0][2]
+    assert page.rows()[1][1:] == ["warned", "3 steps"]
+
+
 def test_a_finding_names_its_module(tmp_path):
     page = Page(write_run(tmp_path, result=FAILED | {"findings": [FINDING | {"module": "layers.3.mlp"}]}))
     assert "Module" in page.said("dt") and "layers.3.mlp" in page.said("code")
