@@ -7,6 +7,7 @@ from typing import ClassVar
 from hpcddp.checks.subject import Subject
 from hpcddp.config.settings import CheckConfig
 from hpcddp.errors import Finding
+from hpcddp.runs.coverage import Coverage
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class CheckOutcome:
     tensors: int = 0  # how many were compared; with none, the check has not passed
     bytes: int = 0
     note: str | None = None  # what was left out, or why nothing was compared
+    coverage: Coverage | None = None  # the shares of parameters and of ranks that were compared
 
 
 class Check:
@@ -49,6 +51,10 @@ class Check:
     def after_step(self, step: int) -> CheckOutcome:
         """The weights are updated."""
         raise NotImplementedError
+
+    def at_end(self, step: int) -> CheckOutcome:
+        """No more steps may come, and the last need not have been checked. Every rank must give the same outcome."""
+        return CheckOutcome()
 
     def finding(
         self, code: str, step: int, ranks: Sequence[int], tensors: Sequence[str], evidence: str, cause: str, advice: str

@@ -86,6 +86,7 @@ class Monitor(Hook):
         step, due = self.subject.steps, self._due
         self._prepared = self._due = self._verified = False
         self._record.set_steps(max(step, self._record.result.steps))  # a script may have several optimizers
+        self._record.count_steps()
         bad_loss = self.enabled and self.subject.loss_is_bad(due)
         if due:
             outcomes = [(check.name, self._timed(check, check.after_step, step)) for check in self._checks]
@@ -167,7 +168,7 @@ class Monitor(Hook):
 
     def _count(self, outcomes: Iterable[tuple[str, CheckOutcome]]) -> None:
         for name, outcome in outcomes:
-            self._record.count_pass(name, outcome.tensors, outcome.bytes, outcome.note)
+            self._record.count_pass(name, outcome.tensors, outcome.bytes, outcome.note, outcome.coverage)
 
     def check_devices(self) -> None:
         """Fail unless every device gets a known answer right, as it must before a checkpoint."""
@@ -207,6 +208,13 @@ class Monitor(Hook):
         """Check the last update, unless that is done or the weights have been changed since."""
         if self.enabled and not self._verified and self.subject.is_as_trained():
             self.check_now(gradients=False)  # a later backward may have left them unreduced
+        for check in self._checks if self.enabled else ():
+            outcome = check.at_end(self.subject.steps)
+            for warning in outcome.warnings:
+                self._record.warn(warning)
+            if outcome.findings:
+                self.fail(self.subject.steps, outcome.findings)
+            self._count([(check.name, outcome)])
 
     def finish(self, snapshot: bool = True) -> None:
         """End a run that has not failed: check its last update, and write its snapshot and model.h5."""
