@@ -72,16 +72,12 @@ def main(argv: Sequence[str]) -> int:
     machine = describe_machine(own.instance, own.nodes, own.ranks, options.backend, own.rank_memory)
     batch = global_batch_size(options, machine.ranks)
 
-    from hpcddp.data.batches import IndexedDataset
     from hpcddp.planning import listing
     from hpcddp.training.auto_layout import plan_workload
-    from hpcddp.training.run_plan import check_optimizer_options, method
-
-    def load_samples() -> IndexedDataset:
-        return IndexedDataset(workload.dataset(), method(workload, "collate"), options.seed, "dataset")
+    from hpcddp.training.run_plan import check_optimizer_options, load_samples
 
     check_optimizer_options(options, workload)
-    plan = plan_workload(machine, options, workload, load_samples, batch)
+    plan = plan_workload(machine, options, workload, lambda: load_samples(workload, options.seed), batch)
     if not plan.fitting and not plan.too_large:
         raise UsageError(listing.nothing_fits(plan))
     print(listing.plan_text(plan, own.all), end="\n\n")

@@ -5,12 +5,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from hpcddp.checkpointing.checkpoints import Checkpoint
 from hpcddp.config.options import Options
 from hpcddp.config.settings import EngineConfig
-from hpcddp.data.batches import Batch, IndexedDataset
+from hpcddp.data.batches import Batch
 from hpcddp.errors import UsageError, format_bytes
 from hpcddp.launch.logs import log
 from hpcddp.planning import listing
@@ -19,18 +17,17 @@ from hpcddp.planning.layouts import Plan, make_plan
 from hpcddp.planning.machine import Machine
 from hpcddp.planning.outline import TRACED_ROWS, outline_workload
 from hpcddp.training.resume import saved_layout
-from hpcddp.training.run_plan import build_optimizer
+from hpcddp.training.run_plan import Samples, build_optimizer
 from hpcddp.world import World
 
 
 def plan_workload(
-    machine: Machine, options: Options, workload: Any, samples: Callable[[], IndexedDataset], global_batch_size: int
+    machine: Machine, options: Options, workload: Any, samples: Callable[[], Samples], global_batch_size: int
 ) -> Plan:
     """The one plan that `plan` prints and `--strategy auto` takes from."""
 
     def first_samples() -> Batch:
-        dataset = samples()
-        return dataset.load(np.arange(TRACED_ROWS) % dataset.size, range(TRACED_ROWS))
+        return samples().first_samples(TRACED_ROWS)
 
     optimizer = partial(build_optimizer, options)
     outline = outline_workload(workload, optimizer, first_samples, machine.backend, options.precision)
@@ -38,7 +35,7 @@ def plan_workload(
 
 
 def choose_layout(
-    world: World, options: Options, workload: Any, start: Checkpoint | None, samples: IndexedDataset, batch: int
+    world: World, options: Options, workload: Any, start: Checkpoint | None, samples: Samples, batch: int
 ) -> EngineConfig:
     """Every rank must call it, since the workload's `model()` may expect them all. They get rank 0's answer."""
     job, backend = world.job, world.backend

@@ -14,7 +14,7 @@ from hpcddp.launch.logs import log
 from hpcddp.runs.folder import RunFolder, step_name, writing
 from hpcddp.storage.hdf5 import open_snapshot
 from hpcddp.storage.manifest import refuse_foreign_steps, set_aside
-from hpcddp.training.resume import changed_options, describe_run, resumes_inside_out
+from hpcddp.training.resume import changed_options, describe_run, path_fields, resumes_inside_out
 
 _NEVER = "and a run is never overwritten; give another --out."
 
@@ -35,7 +35,7 @@ def check_folder(folder: RunFolder, options: Options, workload: Any, start: Chec
     before = {"options": config["options"], "fields": config["workload"]}
     # config.json has the workload as it was given: by name, by module or by file.
     old_class, new_class = (run["options"]["workload"].rpartition(":")[2] for run in (before, now))
-    changed = changed_options(before, now)
+    changed = changed_options(before, now, but=path_fields(start))
     if old_class.casefold() != new_class.casefold():
         changed = [f"--workload was {old_class} and is now {new_class}"]
     elif not folder.has_output():

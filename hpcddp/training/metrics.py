@@ -37,7 +37,8 @@ class MetricsLogger:
             from tqdm import tqdm
 
             # A launcher's pseudo-terminal does not know the real one's width.
-            self._bar = tqdm(total=run_plan.last_step, initial=engine.steps, bar_format=_BAR, file=sys.stdout, ncols=79)
+            total, form = (None, "step {n_fmt}{postfix}") if run_plan.open_ended else (run_plan.last_step, _BAR)
+            self._bar = tqdm(total=total, initial=engine.steps, bar_format=form, file=sys.stdout, ncols=79)
 
     def _open_board(self) -> Any:
         if not self._run_plan.options.tensorboard or self._record.folder is None:
@@ -103,6 +104,8 @@ class MetricsLogger:
         text = f"loss {line['loss']:<8.5g} {line[unit + '_per_second']:,.0f} {unit}/s"
         if self._bar is not None:
             self._bar.set_postfix_str(text, refresh=False)
+        elif self._run_plan.open_ended:
+            log.info(f"step {step}  {text}")
         else:
             log.info(
                 f"step {step:>{len(str(last))}}/{last}  {text}  {clock((last - step) * line['step_seconds'])} left"

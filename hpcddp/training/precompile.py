@@ -32,9 +32,9 @@ def extract_graphs(world: World, run_plan: RunPlan) -> None:
     engine = run_plan.build_engine(world)
     if run_plan.options.audit:  # capturing gradients is part of the graph
         GradientCapture(engine)
-    steps = run_plan.steps_of(engine.data_rank)
-    for step in range(1, min(_STEPS, run_plan.last_step) + 1):
-        engine.forward_backward_parts(steps.load(step))
+    steps = range(1, min(_STEPS, run_plan.last_step) + 1)
+    for microbatches in run_plan.open_batches(engine).stream(steps, workers=0, pin=False):
+        engine.forward_backward_parts(microbatches)
         engine.step()
     if run_plan.held_out is not None:
         engine.evaluate(itertools.islice(run_plan.evaluation_batches(engine.data_rank), 2))

@@ -112,7 +112,7 @@ def _train(
                 precompile.extract_graphs(world, run_plan)
             else:
                 if start is not None:
-                    together(lambda: resume.check_position(start, run_plan.samples.size, run_plan.last_step))
+                    resume.check_data(job, start, run_plan)
                 job.channel.on_root(
                     lambda: continuation.check_last_step(folder, options, run_plan.last_step) if folder else None
                 )

@@ -46,9 +46,9 @@ class Trainer:
         self.engine, self.device = run_plan.build_engine(world), world.device
         self.engine.parallel.ignored += parse_patterns(options.ignore_tensors)
         self.engine.tensors("extra_state")  # what no file can hold is refused now, and not at the end
+        self.steps = run_plan.open_batches(self.engine)
         if start is not None:
             start.load(self.engine, keep_lr=True)
-        self.steps = run_plan.steps_of(self.engine.data_rank)
         self.skipped = parse_ranges("--skip-steps", options.skip_steps)
         self.monitor = self._build_monitor()
         self.engine.add_hook(self.monitor)
@@ -119,7 +119,13 @@ class Trainer:
                 began = time.perf_counter()
                 save, stop = self.checkpoint_policy.should_save_or_stop(step)
                 self.job.progress.mark("loading data", step)
-                self.take_step(next(batches), check=save or stop or step == final or self.checkpoint_policy.replaying)
+                microbatches = next(batches, None)
+                if microbatches is None:  # a stream's --epochs were over before this command
+                    final = None
+                    break
+                if self.steps.exhausted:
+                    final = step
+                self.take_step(microbatches, check=save or stop or step == final or self.checkpoint_policy.replaying)
                 self.metrics_logger.count(time.perf_counter() - began)
 
                 evaluation = None
@@ -136,6 +142,8 @@ class Trainer:
                     self.checkpoint_policy.save(eval_loss, overlap=not stop)
                 if step != final and stop:
                     return False
+                if self.steps.exhausted:
+                    break
         self._write_results(trained=final is not None, eval_loss=eval_loss)
         return True
 
@@ -208,9 +216,10 @@ class Trainer:
             f"backend{transport} ({backend.choice.reason})"
         )
         layout = " ".join(layout_words(run_plan.config)[1:])
+        length = "until the stream ends" if run_plan.open_ended else counted(run_plan.last_step, "step")
         log.info(
             f"{self.options.workload}: {count:,} parameters, {layout}, global batch "
-            f"{run_plan.global_batch_size}, {counted(run_plan.last_step, 'step')}, in {self.record.shown_path}"
+            f"{run_plan.global_batch_size}, {length}, in {self.record.shown_path}"
         )
         if start is not None:
             log.info(f"resumed from {start.path}")
