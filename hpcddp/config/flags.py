@@ -8,6 +8,7 @@ import sys
 import types
 import typing
 from collections.abc import Callable, Collection, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
@@ -40,6 +41,7 @@ def field_types(cls: type) -> dict[str, Any]:
     return found
 
 
+@cache
 def _resolve(cls: type, spec: "dataclasses.Field[Any]") -> Any:
     """One field's annotation, which may name what is imported only for the type checker."""
     owner = next(base for base in cls.__mro__ if spec.name in inspect.get_annotations(base))

@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,7 @@ def step_name(step: int) -> str:
     return f"step-{step:08d}"
 
 
+@cache
 def versions() -> dict[str, str]:
     """Of Python and of the packages that can change a result."""
     found = {"hpcddp": __version__, "python": platform.python_version()}
