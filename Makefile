@@ -89,7 +89,7 @@ test-xla: $(XLA)/.ready
 		-k 'clipping or gpt or recomputing or one_execution or split'
 	$(XLA_PYTEST) tests/ranks -k ranks3
 
-# In the environment that has the accelerator's packages, not in $(VENV). docs/trainium.md has the variables.
+# In the environment that has the accelerator's packages, not in $(VENV). docs/hardware.md has the variables.
 test-hardware:
 	PATH="$(USER_PATH)" $(PYTHON) -m pytest tests/hardware $(ARGS)
 

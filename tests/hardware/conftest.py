@@ -1,4 +1,4 @@
-"""The acceptance suite for real devices. docs/trainium.md lists its variables and says what to send back."""
+"""The acceptance suite for real devices. docs/hardware.md lists its variables and says what to send back."""
 
 import json
 import os
