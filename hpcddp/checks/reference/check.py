@@ -133,6 +133,7 @@ class ReferenceCheck(Check):
         frozen = {name for theirs in self._job.channel.gather(frozen_here) for name in theirs}
         if self._job.rank == 0:
             self._judge.adopt_model_state(extra_state, frozen)
+            self._judge.adopt_own_state(engine.update.optimizer.local)
             self._judge.adopt_state(tensors, scalars)
             self._judge.adopt_settings(group_settings(engine.optimizer), engine.update.rates.schedulers)
 

@@ -16,7 +16,9 @@ from hpcddp.compat import plain_name
 from hpcddp.config.options import Options
 from hpcddp.data.batches import Batch, IndexedDataset, StepLoader
 from hpcddp.engine.learning_rates import find_schedulers
+from hpcddp.parallel.optimizer import is_torch_class
 from hpcddp.tensors.host import to_host
+from hpcddp.tensors.nested import map_leaves
 from hpcddp.tensors.objects import from_bytes
 
 _SPLIT_SAMPLES = 8
@@ -101,6 +103,18 @@ class Judge:
             model.load_state_dict(state, strict=False)
         for name, parameter in self.plain.parameters.items():
             parameter.requires_grad_(name not in frozen)
+
+    def adopt_own_state(self, theirs: Optimizer) -> None:
+        """Take over what an optimizer of the user's keeps for all its parameters together."""
+        own = self.plain.optimizer
+        if is_torch_class(own):
+            return
+        further = {key: value for key, value in theirs.state_dict().items() if key not in ("state", "param_groups")}
+        shared = {key: value for key, value in theirs.state.items() if not isinstance(key, Tensor)}
+        further, shared = copy.deepcopy(map_leaves(Tensor.cpu, (further, shared)))
+        if further:
+            own.load_state_dict(own.state_dict() | further)
+        own.state.update(shared)
 
     def adopt_state(self, tensors: dict[str, Tensor], scalars: dict[str, dict[str, Any]]) -> None:
         """Take over the run's optimizer state, where the run has not come straight from the last compared step."""

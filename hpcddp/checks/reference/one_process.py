@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from types import FunctionType
 from typing import Any
 from unittest.mock import patch
@@ -36,7 +37,7 @@ class OneProcess:
             # Code may hold the real group: torch.distributed.nn does, in its default arguments.
             for module in filter(None, (dist, functional_collectives())):
                 for name, value in list(vars(module).items()):
-                    if _takes_group(value):
+                    if type(value) is FunctionType and _takes_group(value):
                         stack.enter_context(patch.object(module, name, self._redirected(value)))
             stack.enter_context(patch.object(dist, "new_group", lambda *args, **kwargs: self._group))
             stack.callback(setattr, dist.GroupMember, "WORLD", dist.group.WORLD)
@@ -53,5 +54,6 @@ class OneProcess:
         return call
 
 
-def _takes_group(value: object) -> bool:
-    return type(value) is FunctionType and "group" in inspect.signature(value).parameters
+@cache
+def _takes_group(function: FunctionType) -> bool:
+    return "group" in inspect.signature(function).parameters

@@ -191,6 +191,7 @@ class PlainModel:
         result = StepResult(0.0, {})
         count, alone = 0.0, len(batches) == 1
         first_rank = next((index for index, batch in enumerate(batches) if index and batch.new_rank), len(batches))
+        rows = sum(batch_rows(batch.inputs, batch.target) for batch in batches)  # for hooks on activations
         # A hook on a parameter sees the gradient of the global batch's mean loss, once.
         with _generators_kept(), nullcontext() if alone else _without_gradient_hooks(self.parameters.values()):
             for index, batch in enumerate(batches):
@@ -199,7 +200,7 @@ class PlainModel:
                 seed_generators(batch.seed, "reference")
                 torch.default_generator.manual_seed(batch.seed)
                 total, weight = self._forward(batch)
-                (total / (weight or 1) if alone else total).backward()
+                (total / ((weight or 1) if alone else rows)).backward()
                 result.loss += total.item()
                 count += weight
                 if index == first_rank - 1:
@@ -209,7 +210,7 @@ class PlainModel:
         for name, parameter in self.parameters.items():
             if parameter.grad is not None and not alone:
                 summed, parameter.grad = parameter.grad, None
-                parameter.backward(summed / (count or 1))
+                parameter.backward(summed * (rows / (count or 1)))
             if parameter.grad is not None:
                 result.gradients[name] = parameter.grad.coalesce() if parameter.grad.is_sparse else parameter.grad
         self._clip(list(result.gradients.values()))
