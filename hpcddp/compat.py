@@ -312,3 +312,16 @@ def reduce_scatter_single(output: Tensor, whole: Tensor, group: Any = None) -> N
     """Called reduce_scatter_tensor before torch 2.13."""
     dist: Any = torch.distributed.distributed_c10d
     (getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor)(output, whole, group=group)
+
+
+def communication_hooks(wrapper: nn.parallel.DistributedDataParallel) -> list[tuple[Callable[..., Any], Any]]:
+    """Each hook that `register_comm_hook` was given, with its state."""
+    return list(wrapper._comm_hooks)
+
+
+def forward_keywords() -> dict[str, Any]:
+    """Inside a global forward pre-hook, the call's keyword arguments, which torch passes to no such hook."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_globals.get("__name__") != nn.Module.__module__:
+        frame = frame.f_back
+    return {} if frame is None else dict(frame.f_locals["kwargs"])
