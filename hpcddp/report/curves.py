@@ -99,15 +99,17 @@ def _section(runs: Sequence[Run], plots: list[Plot]) -> Markup:
         why = "No metrics were logged: the run did not reach a logged step, or the loop is a script's own (hpcddp run)."
         return tag("section", tag("h2", "Training"), tag("p", why, class_="quiet"))
     several = len(runs) > 1
-    marks = _marks(runs)
-    ends = [*(line["step"] for run in runs for line in run.metrics[:1] + run.metrics[-1:]), *marks]
+    logging = [run for run in runs if run.metrics]
+    all_marks = _marks(logging, several)
+    ends = [*(run.metrics[end]["step"] for run in logging for end in (0, -1)), *all_marks]
     figures = []
     for plot in plots[:MOST_PLOTS]:
         if several:
-            last = None
+            names = {one.label for one in plot.series}
+            marks, last = _marks([run for run in runs if run.name in names], several), None
             key = legend(*((one.style, f"{one.label}: {short(one.values[-1])}") for one in plot.series))
         else:
-            last = tag("span", f"last: {short(plot.series[0].values[-1])}")
+            marks, last = all_marks, tag("span", f"last: {short(plot.series[0].values[-1])}")
             key = legend(*((one.style, one.label) for one in plot.series)) if len(plot.series) > 1 else None
         chart = curve(plot.title, plot.series, (min(ends), max(ends)), marks, plot.from_zero)
         figures.append(tag("figure", tag("figcaption", plot.title, last), chart, key))
@@ -118,7 +120,7 @@ def _section(runs: Sequence[Run], plots: list[Plot]) -> Markup:
         notes.append("Each legend gives the runs' last values.")
     if any(len(one.steps) > MOST_POINTS for one in drawn):
         notes.append("Lines are means over neighbouring steps; bands reach the extremes.")
-    if marks:
+    if all_marks:
         notes.append("A dashed vertical line marks a finding.")
     if any(np.isnan(one.values).any() for one in drawn):
         notes.append("Red ticks mark values that are not finite.")
@@ -128,7 +130,7 @@ def _section(runs: Sequence[Run], plots: list[Plot]) -> Markup:
     return tag("section", tag("h2", "Training"), note, tag("div", *figures, class_="plots"))
 
 
-def _marks(runs: Sequence[Run]) -> dict[float, str]:
+def _marks(runs: Sequence[Run], named: bool) -> dict[float, str]:
     """A label for each step with a finding."""
     names: dict[float, dict[str, None]] = defaultdict(dict)
     for run in runs:
@@ -136,6 +138,6 @@ def _marks(runs: Sequence[Run]) -> dict[float, str]:
             if not math.isnan(step := number(finding.get("step"))):
                 names[step][run.name] = None
     return {
-        step: f"finding at step {step:,.0f}" + (f" of {', '.join(found)}" if len(runs) > 1 else "")
+        step: f"finding at step {step:,.0f}" + (f" of {', '.join(found)}" if named else "")
         for step, found in sorted(names.items())
     }

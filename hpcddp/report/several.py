@@ -1,6 +1,7 @@
 """What a page about several runs has beside their curves: each run's verdict, and the settings that differ."""
 
 import os
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -35,16 +36,20 @@ def read_runs(folders: Sequence[Path]) -> list[Run]:
 def verdicts(runs: Sequence[Run]) -> Markup:
     """The page's headline, and a row for each run."""
     rows, tones = [], set()
+    headlines: Counter[str] = Counter()
     for label, run in zip(_labels(runs), runs):
         tone, headline, sentence = outcome(run)
         tones.add(tone)
+        headlines[headline] += 1
         steps = run.result.get("steps", run.metrics[-1]["step"] if run.metrics else None)
         ranks = run.result.get("world_size", run.config.get("world_size"))
         verdict = join([tag("span", headline, class_=f"badge {tone}"), " ", tag("span", sentence, class_="quiet")])
         numbers = [f"{count:,}" if isinstance(count, int) else None for count in (steps, ranks)]
         rows.append([label, verdict, *numbers, run.result.get("strategy")])
     gravest = next(tone for tone in ("bad", "unsure", "good") if tone in tones)
-    header = tag("header", tag("p", "hpcddp", class_="quiet"), tag("h1", counted(len(runs), "run")), class_=gravest)
+    summary = " ".join(f"{headline}: {count}." for headline, count in headlines.items())
+    lines = [tag("p", "hpcddp", class_="quiet"), tag("h1", counted(len(runs), "run")), tag("p", summary)]
+    header = tag("header", *lines, class_=gravest)
     return join([header, table(["Run", "Verdict", "Steps", "Ranks", "Strategy"], rows)])
 
 
@@ -74,7 +79,8 @@ def _options(run: Run) -> dict[str, Any]:
     """The core options and the workload's fields, by their flags. Every run has an `--out` of its own."""
     options = {flag(name): value for name, value in (run.config.get("options") or {}).items()}
     for name, value in (run.config.get("workload") or {}).items():
-        options[f"{flag(name)} (the workload's)" if flag(name) in options else flag(name)] = value
+        label = flag(name) if run.config.get("command") == "train" else name  # a script and its arguments have none
+        options[f"{label} (the workload's)" if label in options else label] = value
     options.pop("--out", None)
     return options
 
@@ -87,10 +93,15 @@ def _setup(run: Run) -> dict[str, Any]:
 def _differing(settings: Sequence[dict[str, Any] | None], defaults: dict[str, Any]) -> list[Iterable[object]]:
     """A row for each name whose value differs. A run without a config.json, which is None here, has no say."""
     known = [each for each in settings if each is not None]
-    absent = tag("span", "not recorded", class_="quiet")
     rows: list[Iterable[object]] = []
     for name in dict.fromkeys(name for each in known for name in each):
         first, *others = (each.get(name, defaults.get(name)) for each in known)
         if any(other != first for other in others):
-            rows.append([name, *(as_text(each[name]) if each and name in each else absent for each in settings)])
+            rows.append([name, *(_cell(each or {}, name) for each in settings)])
     return rows
+
+
+def _cell(settings: dict[str, Any], name: str) -> str:
+    if settings.get(name) is None:
+        return tag("span", "not given" if name in settings else "not recorded", class_="quiet")
+    return as_text(settings[name])

@@ -170,7 +170,7 @@ def test_users_text_stays_text(tmp_path):
     assert text in alone.said("pre") and f"weights/{text}" in alone.text
     assert text == beside.rows()[1][0] and text in beside.said("td")
     for page in (alone, beside):
-        assert page.said("figcaption")[-2:] == [f"Held-out {text}", f"Training {text}"]
+        assert {f"Held-out {text}", f"Training {text}"} <= set(page.said("figcaption"))
         assert not {"u", "script"} & {tag for tag, _ in page.elements}
         assert not {"src", "href", "x=1"} & {name for _, attrs in page.elements for name in attrs}
 
@@ -216,7 +216,9 @@ def test_several_runs_share_their_plots(tmp_path):
     ]
     assert page.said("figcaption")[:2] == ["Loss", "Held-out auc"]
     assert {"a/run: 0.025", "b/run: 1", "b/run: 0.5"} <= set(page.text.splitlines())
-    assert "finding at step 20 of b/run" in page.said("title") and "starting: ranks.json is not" in page.text
+    assert page.said("title").count("finding at step 20 of b/run") == 2  # in the plots that have that run
+    assert page.said("h1") == ["3 runs"] and "Parity failed: 1. No verdict yet: 1." in page.said("p")[1]
+    assert "starting: ranks.json is not" in page.text
     # On shared axes, b's one point has the step of a's twentieth and the loss of its first.
     dots = [attrs for tag, attrs in page.elements if tag == "circle"]
     assert (dots[40]["cx"], dots[40]["cy"]) == (dots[19]["cx"], dots[0]["cy"])
@@ -226,12 +228,12 @@ def test_several_runs_share_their_plots(tmp_path):
 def test_only_what_differs_is_listed(tmp_path):
     def run(name, ranks, width, **options):
         config = {"options": {"out": name, "seed": 1} | options, "workload": {"width": width, "seed": ranks}}
-        return write_run(tmp_path / name, config=config | {"world_size": ranks})
+        return write_run(tmp_path / name, config=config | {"command": "train", "world_size": ranks})
 
     older, newer = run("older", 2, 8, lr=0.1), run("newer", 4, 16, lr=None, health="warn", replay="5")
     assert Page(older, newer, write_run(tmp_path / "bare", metrics=metrics(1))).rows()[4:] == [
         ["Option", "older", "newer", "bare"],
-        ["--lr", "0.1", "null", "not recorded"],
+        ["--lr", "0.1", "not given", "not recorded"],
         ["--width", "8", "16", "not recorded"],
         ["--seed (the workload's)", "2", "4", "not recorded"],
         ["--replay", "not recorded", "5", "not recorded"],
