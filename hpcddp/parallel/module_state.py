@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hpcddp.compat import is_dtensor, own_buffers, refreshed_attributes
+from hpcddp.compat import is_dtensor, own_buffers, own_parameters, refreshed_attributes
 from hpcddp.launch.channel import Channel
 
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
@@ -98,12 +98,16 @@ def _same_object(before: Any, now: Any) -> bool:
 
 
 class ModuleState:
-    """The state of some modules, without their children, as it is now. `weights` are parameters to include."""
+    """The state of some modules, without their children, as it is now.
+
+    It notes which parameters each has, since `functional_call` lends others, and the values of those in `weights`.
+    """
 
     def __init__(self, modules: Iterable[nn.Module], weights: Iterable[Tensor] = ()) -> None:
         # torch_xla's FSDP wrappers keep in their attributes what backward has still to do.
         own = [module for module in modules if not type(module).__module__.startswith("torch_xla")]
         self._modules = [(module, attributes(module)) for module in own]
+        self._parameters = [(own_parameters(module), dict(own_parameters(module))) for module in own]
         values = {id(value): value for _, found in self._modules for value in found.values()}
         self._contents = {key: (value, held) for key, value in values.items() if (held := _content(value)) is not None}
         self.weights = {weight: weight.detach().clone() for weight in weights}
@@ -117,6 +121,10 @@ class ModuleState:
                 del (buffers if name in buffers else vars(module))[name]
             for name, value in before.items():
                 (buffers if name in buffers else vars(module))[name] = value
+        for table, before in self._parameters:
+            for name in table.keys() & before.keys():
+                if not (is_dtensor(table[name]) or is_dtensor(before[name])):  # FSDP swaps its shards in and out itself
+                    table[name] = before[name]
         for value, content in [*self._contents.values(), *self.weights.items()]:
             _refill(value, content)
         random.setstate(self._generators[0])

@@ -1,8 +1,7 @@
 """Activation checkpointing: running parts of the forward pass again in backward, in place of keeping their results."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from hpcddp.backends.base import Backend
-from hpcddp.compat import is_dtensor, own_parameters, version_of
+from hpcddp.compat import is_dtensor, version_of
 from hpcddp.errors import UsageError
 from hpcddp.parallel.blocks import chain, count_parameters, find_blocks, is_sequential
 from hpcddp.parallel.module_state import ModuleState
@@ -41,25 +40,6 @@ def _in_segments(backend: Backend, layers: Sequence[nn.Module]) -> Callable[...,
     return partial(chain, parts)
 
 
-@contextmanager
-def _holding(held: Sequence[tuple[nn.Module, dict[str, Any]]]) -> Iterator[None]:
-    """Give modules the weights that they had earlier, such as those that `functional_call` lent them."""
-    swapped = [
-        (table, name, now, earlier[name])
-        for module, earlier in held
-        for table in [own_parameters(module)]
-        for name, now in table.items()
-        if name in earlier and earlier[name] is not now and not is_dtensor(now) and not is_dtensor(earlier[name])
-    ]
-    for table, name, _, then in swapped:
-        table[name] = then
-    try:
-        yield
-    finally:
-        for table, name, now, _ in swapped:
-            table[name] = now
-
-
 class Recomputed:
     """A function of some modules. Its second run starts from the state that its first did, and leaves no trace.
 
@@ -86,7 +66,6 @@ class Recomputed:
             self._written = []
         before = ModuleState(modules, weights if self._written is None else self._written)
         versions, runs = list(map(version_of, weights)), 0
-        held = [(module, dict(own_parameters(module))) for module in modules]
 
         def run(*args: Any, **kwargs: Any) -> Any:
             nonlocal runs
@@ -96,8 +75,7 @@ class Recomputed:
             latest = ModuleState(modules, before.weights)
             before.restore()
             try:
-                with _holding(held):
-                    return self._function(*args, **kwargs)
+                return self._function(*args, **kwargs)
             finally:
                 latest.restore()
 
