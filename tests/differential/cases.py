@@ -9,7 +9,7 @@ STRATEGIES = ("ddp", "zero1", "fsdp", "pipeline")
 STEPS = 4
 WARMUP_STEPS = 3
 CLIP_NORM = 0.3
-# Each option's chance, and its flags.
+# Each option's chance, and its flags. Each is drawn by itself, so a new one changes nothing else in a seed's case.
 OPTIONS = {
     "blocks": (0.5, "--blocks"),
     "recompute": (0.3, "--activation-checkpointing"),
@@ -165,7 +165,7 @@ def draw_case(seed, traits=None):
     """With `traits` named, a seed gives the same case however many traits are added later."""
     chosen = draw_traits(seed) if traits is None else [TRAITS[name] for name in traits if name != "none"]
     draw, strategy = random.Random(seed), STRATEGIES[seed % len(STRATEGIES)]
-    options = [name for name, (chance, _) in OPTIONS.items() if draw.random() < chance]
+    options = [name for name, (chance, _) in OPTIONS.items() if random.Random(f"{name} {seed}").random() < chance]
     replicas = not any("one_replica" in trait.tags for trait in chosen)
     ranks = draw.choice([1, 2, 2, 2, 3, 3, 4, 4])
     if not replicas and strategy != "pipeline":

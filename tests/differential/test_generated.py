@@ -4,7 +4,8 @@
     make test-differential N=40 TRAITS=tied_weight,adamw       # these traits, under 40 layouts and sets of options
     make test-differential N=1 SEED=5123 WITHOUT=resume,adamw  # one case, less some of its parts
 
-traits/registry.py says how to add a trait.
+traits/registry.py says how to add a trait. A seed draws another case once one is added, so a case that has failed goes
+into test_pinned.py.
 """
 
 import os
@@ -16,7 +17,7 @@ from tests.differential.judging import judge, reduce
 from tests.differential.traits.registry import TRAITS
 from tests.launching import FailedOnEveryRank
 
-FIXED_SEEDS = [*range(0, 132, 3), 70031, 70159, 71099]
+FIXED_SEEDS = range(0, 132, 3)
 
 
 def cases():

@@ -242,7 +242,11 @@ def rate_marked_on_a_parameter(workload):
     ]
 
 
-@trait("workload", tags="groups", clashes="groups rate two_optimizers counts_in_an_attribute looks_across_parameters")
+@trait(
+    "workload",
+    tags="groups",
+    clashes="groups rate two_optimizers counts_in_an_attribute looks_across_parameters updated_twice",
+)
 def groups_in_another_order_on_resume(workload):
     """As when they come from a set."""
 

@@ -22,7 +22,7 @@ def layer_used_twice():
     return [layer, Layer(), layer]
 
 
-@trait("layers", refusal="same memory")
+@trait("layers", refusal="same memory", tags="updated_twice")
 def tied_by_memory():
     first, second = Layer(), Layer()
     second.linear.weight = nn.Parameter(first.linear.weight.t())
@@ -45,7 +45,7 @@ def borrowed_frozen_weight():
     return [owner, borrower(owner)]
 
 
-@trait("layers", refusal="memory")
+@trait("layers", refusal="memory", tags="updated_twice")
 def overlapping_parameters():
     whole, part = Layer(), Layer()
     part.linear.bias = nn.Parameter(whole.linear.weight.data[1])

@@ -1,0 +1,50 @@
+"""Cases that the generator found wrong, spelt out so that they stay the same whatever it comes to draw."""
+
+import pytest
+
+from tests.differential.cases import Case, Layout
+from tests.differential.judging import judge
+from tests.launching import FailedOnEveryRank
+
+DDP, ZERO1, FSDP = Layout("ddp"), Layout("zero1"), Layout("fsdp")
+PIPELINE = Layout("pipeline", stages=2)
+TENSOR = Layout("ddp", tensor_parallel=2)
+
+
+def pinned(traits, options, layout, resumed=None, *, refused=False, ranks=2, seed=0, stop_at=1, microbatches=1):
+    """With a second layout, the run stops and resumes under that."""
+    options = [*options.split(), *["resume"] * (resumed is not None)]
+    resumed = resumed or layout
+    case = Case(
+        seed=seed,
+        ranks=ranks,
+        traits=tuple(traits.split()),
+        options=tuple(options),
+        layout=layout,
+        resumed_layout=resumed,
+        stop_at=stop_at,
+        microbatches=microbatches,
+        batch=7,
+        held_out=7,
+        split_blocks=bool(layout.tensor_parallel or resumed.tensor_parallel),
+        drawn=tuple(traits.split()),
+    )
+    name = "-".join([*case.traits, *options, layout.strategy])
+    return pytest.param(case, refused, id=name, marks=pytest.mark.ranks(ranks))
+
+
+CASES = [
+    pinned("adafactor", "", PIPELINE, TENSOR, refused=True),
+    pinned("state_in_containers", "", PIPELINE, TENSOR, refused=True),
+    pinned("called_with_other_weights", "recompute", PIPELINE, seed=70159),
+    pinned("averages_in_eval_mode overlapping_parameters", "", DDP, DDP, ranks=1),
+]
+
+
+@pytest.mark.timeout(240)
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("case", "refused"), CASES)
+def test_right_or_refused(case, refused, job, folder):
+    verdict = judge(job, case, folder)
+    if verdict.fault or bool(verdict.refusals) != refused:
+        raise FailedOnEveryRank(f"{case}: {verdict}")
