@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from hpcddp.compat import backward_hooks, gradient_hooks, python_function_of
 from hpcddp.errors import UsageError
+from hpcddp.parallel.first_step import FirstStep
 from hpcddp.parallel.gradient_sync import GradientSync
 from hpcddp.parallel.model import ParallelModel
 from hpcddp.parallel.validate import hook_on_shard
@@ -82,6 +83,8 @@ def _if_linear(name: str, hook: Callable[[Tensor], Any], gradient: Tensor) -> An
 
 def is_linear(hook: Callable[..., Any], gradients: tuple[Any, ...]) -> bool:
     """Whether much larger and much smaller gradients only scale what a hook gives."""
+    # Zeros, as from a microbatch that has nothing to count, would pass any hook.
+    gradients = map_leaves(lambda values: values if values.is_sparse else values + (values == 0), gradients)
 
     def at(scale: float) -> list[Tensor]:
         scaled = map_leaves(lambda gradient: gradient * scale, gradients)
@@ -105,10 +108,14 @@ class LossScale:
     def __init__(self, model: ParallelModel) -> None:
         self._model = model
         self.divisor = 1
-        self.decided = False
+        self._first = FirstStep([model.module])
         self._found = False
         self._nonlinear = False
         self._tried: set[object] = set()
+
+    @property
+    def decided(self) -> bool:
+        return not self._first.pending
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -157,11 +164,12 @@ class LossScale:
             for table in backward_hooks(module):
                 for key, hook in table.items():
                     self._found = True
-                    table[key] = partial(self._try_module_hook, hook)
+                    if getattr(hook, "func", None) != self._try_module_hook:
+                        table[key] = partial(self._try_module_hook, hook)
         everyone = model.channel.allgather((self._found, rows))
         if any(found for found, _ in everyone):
             self.divisor = sum(theirs for _, theirs in everyone) // model.mesh.count("stage", "tensor")
-        self.decided = True
+        self._first.seen()
 
     def _try_module_hook(self, hook: Callable[..., Any], module: Any, *gradients: Any) -> Any:
         return self.try_hook(hook, (module,), *gradients)

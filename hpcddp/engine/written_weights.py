@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from hpcddp.compat import is_dtensor
 from hpcddp.errors import UsageError
+from hpcddp.parallel.first_step import FirstStep
 from hpcddp.parallel.model import ParallelModel
 from hpcddp.tensors.digests import digests_of
 
@@ -18,7 +19,7 @@ class WrittenWeights:
     def __init__(self, model: ParallelModel) -> None:
         self._model = model
         self._before: dict[str, bytes] | None = None
-        self._written: list[str] | None = [] if model.backend.lazy or model.mesh.size == 1 else None
+        self._first = FirstStep([model.module])
         self._rows: dict[str, list[Tensor]] = {}
         names = {id(parameter): name for name, parameter in model.parameters.items()}
         tables = [module for module in model.module.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
@@ -42,19 +43,20 @@ class WrittenWeights:
 
     def begin(self) -> None:
         """Call before each step's first forward pass."""
-        if self._written is None:
+        if self._first.pending and self._model.mesh.size > 1 and not self._model.backend.lazy:
             parameters = self._model.parameters
             self._before = self._digests([name for name, value in parameters.items() if not is_dtensor(value)])
 
     def check(self) -> None:
         """Call on every rank before each update."""
         self.merge_rows()
-        if self._written is not None or self._before is None:
+        if self._before is None:
             return
         model, now = self._model, self._digests(list(self._before))
         ignored = {name for pattern in model.ignored for name in fnmatch.filter(now, pattern)}
         own = {name: digest for name, digest in now.items() if digest != self._before[name] and name not in ignored}
-        self._written, self._before = list(own), None
+        self._first.seen()
+        self._before = None
         everyone = model.channel.allgather(own)
 
         def compare() -> None:

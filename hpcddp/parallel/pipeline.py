@@ -10,6 +10,7 @@ from torch import Tensor
 from hpcddp import compat
 from hpcddp.errors import HpcddpError
 from hpcddp.launch.logs import log
+from hpcddp.parallel.first_step import FirstStep
 from hpcddp.parallel.model import ParallelModel
 from hpcddp.parallel.module_state import copy_constants_from_first
 from hpcddp.parallel.stage_guard import StageGuard
@@ -31,7 +32,8 @@ class Pipeline:
         group.all_reduce([torch.zeros(1, device=model.backend.device)])  # NCCL connects a group on its first collective
         self._link = StageLink(model, group)
         self._model, self._group = model, group
-        self._overlaps: bool | None = None  # whether several microbatches may be under way; the first call shows
+        self._first = FirstStep([model.module])
+        self._overlaps = False  # whether several microbatches may be under way; the first call shows
         copy_constants_from_first(model.channel, model.module)
         self.guard = StageGuard(model)
         self._error: HpcddpError | None = None
@@ -44,13 +46,14 @@ class Pipeline:
         A forward pass that writes to a weight would spoil what an earlier microbatch has saved for its backward
         pass. So microbatches go one at a time, unless the first call has shown that no stage does that.
         """
-        before = self._fingerprints() if self._overlaps is None else None
-        if self._overlaps:
+        before = self._fingerprints() if self._first.pending else None
+        if self._overlaps and before is None:
             self._overlapped(numbers, forward, backward, after_first)
         else:
             self._one_at_a_time(numbers, forward, backward, after_first)
         self._raise()
         if before is not None:
+            self._first.seen()
             self._choose_overlap([name for name, now in self._fingerprints().items() if before.get(name, now) != now])
 
     def _fingerprints(self) -> dict[tuple[str, int], tuple[bytes, int]]:

@@ -12,6 +12,7 @@ from hpcddp.backends.base import Backend
 from hpcddp.compat import is_dtensor, version_of
 from hpcddp.errors import UsageError
 from hpcddp.parallel.blocks import chain, count_parameters, find_blocks, is_sequential
+from hpcddp.parallel.first_step import FirstStep
 from hpcddp.parallel.module_state import ModuleState
 
 
@@ -48,7 +49,8 @@ class Recomputed:
 
     def __init__(self, backend: Backend, function: Callable[..., Any], owners: Sequence[nn.Module]) -> None:
         self._backend, self._function, self._owners = backend, function, owners
-        self._written: list[Tensor] | None = None  # the weights that it writes to, which its first call shows
+        self._first = FirstStep(owners)
+        self._written: list[Tensor] = []  # the weights that it writes to, which its first call shows
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
@@ -62,9 +64,8 @@ class Recomputed:
         modules = [module for owner in self._owners for module in owner.modules()]
         weights = [weight for owner in self._owners for weight in owner.parameters() if not is_dtensor(weight)]
         weights = [weight for weight in weights if not weight.is_meta]
-        if self._backend.lazy:  # comparing values would cut the graph
-            self._written = []
-        before = ModuleState(modules, weights if self._written is None else self._written)
+        first = self._first.pending and not self._backend.lazy  # comparing values would cut the graph
+        before = ModuleState(modules, weights if first else self._written)
         versions, runs = list(map(version_of, weights)), 0
 
         def run(*args: Any, **kwargs: Any) -> Any:
@@ -86,7 +87,8 @@ class Recomputed:
                 f"the forward() of a {type(self._owners[0]).__name__} writes to one of its weights, which running it "
                 "again would do twice; drop --activation-checkpointing."
             )
-        if self._written is None:
+        if first:
+            self._first.seen()
             before.weights = {weight: before.weights[weight] for weight in [*moved, *before.written_weights()]}
             self._written = list(before.weights)
         return output

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from hpcddp.compat import plain_name
 from hpcddp.errors import HpcddpError, UsageError
+from hpcddp.parallel.first_step import FirstStep
 from hpcddp.parallel.model import ParallelModel
 from hpcddp.parallel.module_state import ModuleState, attributes
 
@@ -59,7 +60,11 @@ class StageGuard:
         ]
         self._reads: set[Attribute] = set()
         self._before: ModuleState | None = None
-        self._watching = not model.stage_takes_inputs  # there every stage runs the code around the blocks
+        self._first = FirstStep([model.module])
+
+    @property
+    def _watching(self) -> bool:
+        return self._first.pending and not self._model.stage_takes_inputs  # there all run the code around the blocks
 
     @contextmanager
     def running(self, received: Sequence[Tensor]) -> Iterator[None]:
@@ -108,7 +113,8 @@ class StageGuard:
         """Call on every rank before each update."""
         if not self._watching:
             return
-        self._watching, before, self._before = False, self._before, None
+        self._first.seen()
+        before, self._before = self._before, None
         writes = {(self._paths[module], name) for module, name in before.changed()} if before else set()
         # A list or another object that two layers share is known by its first holder's name.
         first: dict[int, Attribute] = {}
