@@ -70,14 +70,18 @@ class GradientHooks:
             self._handles.append(unit.register_forward_hook(gathered, prepend=True))  # before FSDP's own reshards
 
     def _hook(self, name: str, parameter: Tensor) -> None:
-        if parameter.requires_grad:
+        """A frozen weight gets its hook too, since a forward pass may unfreeze it in the middle of a step."""
+        trains, inexact = parameter.requires_grad, parameter.is_floating_point() or parameter.is_complex()
+        if trains or (inexact and type(parameter) is nn.Parameter and not parameter.is_inference()):
             self._hooked[name] = parameter
+            parameter.requires_grad = True  # torch hooks no other tensor, and keeps the hook afterwards
             self._handles.append(parameter.register_hook(InternalHook(self._seen, name, parameter)))
+            parameter.requires_grad = trains
         else:
             self._frozen[name] = parameter
 
     def follow_unfrozen(self) -> None:
-        """Also watch the parameters that have been unfrozen since."""
+        """Also watch the parameters of other classes, such as quantised ones, that have been unfrozen since."""
         for name in [name for name, parameter in self._frozen.items() if parameter.requires_grad]:
             self._hook(name, self._frozen.pop(name))
 
