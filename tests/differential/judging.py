@@ -70,6 +70,8 @@ def advised(case, message, refused):
     dropped = [name.replace("-", "_") for name in re.findall(r"(?:[Dd]rop|without|or) --([a-z-]+)", message)]
     if "recompute" in case.options and "activation_checkpointing" in dropped:
         return case.without("recompute")
+    if "Return the batch's mean from loss()" in message:  # no layout knows a loss's count before backward
+        return case.without(*(name for name in case.traits if "counted_loss" in TRAITS[name].tags))
     kept = refused.without(dropped)
     for strategy in re.findall(rf"--strategy ({'|'.join(STRATEGIES)})", message):
         stages = kept.stages if "stages" in kept.further_axes() else None

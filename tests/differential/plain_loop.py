@@ -25,7 +25,7 @@ def workload_of(case):
 
 
 def fresh_model(case):
-    torch.manual_seed(case.seed)
+    torch.default_generator.manual_seed(case.seed)
     return workload_of(case).model()
 
 

@@ -37,7 +37,8 @@ CASES = [
     pinned("adafactor", "", PIPELINE, TENSOR, refused=True),
     pinned("state_in_containers", "", PIPELINE, TENSOR, refused=True),
     pinned("called_with_other_weights", "recompute", PIPELINE, seed=70159),
-    pinned("averages_in_eval_mode overlapping_parameters", "", DDP, DDP, ranks=1),
+    pinned("activation_gradient_clamp rows_without_targets", "", DDP, refused=True, ranks=1, microbatches=7, seed=1),
+    pinned("unfrozen_later", "audit", DDP),
 ]
 
 

@@ -1,5 +1,7 @@
 """Modules that act on train() and eval(), or that change as the steps go by."""
 
+import random
+
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -102,3 +104,16 @@ class AddedToTheOptimizerLater(Timed):
 
         super().attach(optimizer)
         optimizer.register_step_post_hook(add)
+
+
+@trait("layers")
+def draws_from_torch():
+    """The numbers have no effect, but the reference check cannot know that, and may take a step in eval mode."""
+    layer = Apply(lambda x: x + 0 * torch.rand(()) if layer.training else x)
+    return layer
+
+
+@trait("layers")
+def draws_from_python():
+    layer = Apply(lambda x: x + 0 * random.random() if layer.training else x)
+    return layer
