@@ -63,10 +63,10 @@ class FsdpGuard:
         index = self._model.mesh.index("shard")
         for name, owner, attribute in slots:
             copy, own = getattr(owner, attribute), compat.shard_of(self._sharded[name])
+            if copy.requires_grad and name in self._model.index.frozen:  # also on a rank whose shard is empty
+                refuse(f"{name} was frozen when the model was split, and cannot be unfrozen")
             if compat.is_dtensor(copy) or not own.numel():
                 continue
-            if copy.requires_grad and name in self._model.index.frozen:
-                refuse(f"{name} was frozen when the model was split, and cannot be unfrozen")
             start, bits = index * -(-len(copy) // self._model.mesh.shard), _BITS[own.element_size()]
             differs = copy[start : start + len(own)].view(bits).ne(own.view(bits)).any()
             self._written[name] = differs | self._written[name] if name in self._written else differs
