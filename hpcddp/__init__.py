@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from hpcddp.engine.hooks import Hook
     from hpcddp.engine.parallelize import parallelize
     from hpcddp.errors import HpcddpError, ParityError, UsageError
+    from hpcddp.parallel.data_ranks import all_gather
     from hpcddp.storage.weights import load_weights
     from hpcddp.world import World, init
 
@@ -26,6 +27,7 @@ _HOMES = {
     "ParityError": "errors",
     "UsageError": "errors",
     "World": "world",
+    "all_gather": "parallel.data_ranks",
     "check_parity": "attach.watcher",
     "init": "world",
     "load_weights": "storage.weights",
@@ -42,6 +44,7 @@ __all__ = [
     "ParityError",
     "UsageError",
     "World",
+    "all_gather",
     "check_parity",
     "init",
     "load_weights",

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpcddp.engine.engine import Engine
+from hpcddp.engine.update import Stepper
 from hpcddp.errors import UsageError, name_some
 from hpcddp.launch.logs import log
 from hpcddp.parallel.optimizer import is_plain, is_torch_class
@@ -18,17 +18,17 @@ State = dict[str, Any]
 _MEMBERS = ("params", "param_names")
 
 
-def _group_members(engine: Engine) -> list[list[str]]:
+def _group_members(stepper: Stepper) -> list[list[str]]:
     """Over all stages."""
-    model = engine.parallel
-    own = engine.update.optimizer.group_members()
+    model = stepper.optimizer.model
+    own = stepper.optimizer.group_members()
     everyone = model.channel.allgather(own) if model.mesh.stage > 1 else [own]
     return [sorted(set().union(*members)) for members in zip(*everyone)]
 
 
-def _steps_everything(engine: Engine) -> bool:
+def _steps_everything(stepper: Stepper) -> bool:
     """Whether this rank's optimizer has the whole of every parameter."""
-    model = engine.parallel
+    model = stepper.optimizer.model
     return model.config.strategy != "fsdp" and (
         model.mesh.size == 1 or (model.config.strategy == "ddp" and model.mesh.tensor == 1)
     )
@@ -44,10 +44,10 @@ def _settings(group: dict[str, Any]) -> dict[str, Any]:
     return kept
 
 
-def capture_optimizer(engine: Engine) -> Tensor | None:
+def capture_optimizer(stepper: Stepper) -> Tensor | None:
     """The bytes, on rank 0. Every rank must call it."""
-    local, rates, channel = engine.update.optimizer.local, engine.update.rates, engine.parallel.channel
-    scalars, members = engine.update.optimizer.gather_scalars(), _group_members(engine)
+    local, rates, channel = stepper.optimizer.local, stepper.rates, stepper.optimizer.model.channel
+    scalars, members = stepper.optimizer.gather_scalars(), _group_members(stepper)
 
     def serialize() -> Tensor | None:
         if channel.rank:
@@ -56,13 +56,14 @@ def capture_optimizer(engine: Engine) -> Tensor | None:
         state = {
             "scalars": scalars,
             "members": members,
-            "groups": [_settings(group) for group in engine.optimizer.param_groups],
+            "groups": [_settings(group) for group in stepper.optimizer.optimizer.param_groups],
             "initial_rates": rates.initial,
             "peak_rates": rates.peaks(),
             "shared": {key: value for key, value in local.state.items() if not isinstance(key, Tensor)},
             "further": {key: value for key, value in further.items() if key not in ("state", "param_groups")},
-            "further_is_whole": _steps_everything(engine),
+            "further_is_whole": _steps_everything(stepper),
             "schedulers": [scheduler.state_dict() for scheduler in rates.schedulers],
+            **({} if rates.scheduler is None else {"scheduled_steps": rates.scheduler.steps}),
         }
         return to_bytes(state, "the state of the optimizer or its scheduler")
 
@@ -76,9 +77,9 @@ def from_format_1(manifest: Manifest) -> State:
     return {"scalars": saved["scalars"], "groups": groups}
 
 
-def match_groups(engine: Engine, saved: State) -> list[int]:
+def match_groups(stepper: Stepper, saved: State) -> list[int]:
     """For each parameter group, the saved one that had its parameters. Every rank must call it."""
-    groups = _group_members(engine)
+    groups = _group_members(stepper)
     if "members" not in saved:
         return list(range(min(len(groups), len(saved["groups"]))))
     home = {name: number for number, names in enumerate(saved["members"]) for name in names}
@@ -99,12 +100,12 @@ def match_groups(engine: Engine, saved: State) -> list[int]:
     return matches
 
 
-def restore_optimizer(engine: Engine, saved: State, matches: list[int], keep_lr: bool) -> None:
+def restore_optimizer(stepper: Stepper, saved: State, matches: list[int], keep_lr: bool, step: int) -> None:
     """Replace all state by the saved Python values. With `keep_lr`, a changed --lr scales the saved rates."""
-    optimizer, rates = engine.update.optimizer, engine.update.rates
+    optimizer, rates = stepper.optimizer, stepper.rates
     local, state = optimizer.local, optimizer.local.state
     has_tensors = any(tensor.dim() for tensor in tensors_in(saved.get("further", {})))
-    if has_tensors and not (saved["further_is_whole"] and _steps_everything(engine)):
+    if has_tensors and not (saved["further_is_whole"] and _steps_everything(stepper)):
         raise UsageError(
             f"{type(local).__name__} keeps tensors in a state_dict() of its own form, which cannot be shared out among "
             "ranks or pieced together. Keep them in its `state`, by parameter, or train and resume with "
@@ -119,9 +120,9 @@ def restore_optimizer(engine: Engine, saved: State, matches: list[int], keep_lr:
     state.update(saved.get("shared", {}))
     for name, target in optimizer.targets().items():
         if name in saved["scalars"]:
-            state[target].update(engine.parallel.backend.to_device(saved["scalars"][name]))
+            state[target].update(stepper.optimizer.model.backend.to_device(saved["scalars"][name]))
     peaks, changed = rates.peaks(), False
-    for number, (group, match) in enumerate(zip(engine.optimizer.param_groups, matches)):
+    for number, (group, match) in enumerate(zip(stepper.optimizer.optimizer.param_groups, matches)):
         settings = dict(saved["groups"][match])
         if "initial_rates" in saved and max(number + 1, match + 1) <= min(
             len(rates.initial), len(saved["initial_rates"])
@@ -136,6 +137,10 @@ def restore_optimizer(engine: Engine, saved: State, matches: list[int], keep_lr:
         _assign_settings(group, settings, only_known="members" not in saved)
     rates.set_peaks(peaks)
     _restore_schedulers(rates.schedulers, saved.get("schedulers", []), changed and keep_lr)
+    own, before = rates.scheduler, saved.get("scheduled_steps")
+    if own is not None and not own.wants_metric and before not in (None, own.steps):
+        log.info(f"the run had {before:,} steps and now has {own.steps:,}, so it goes on with the new schedule's rates")
+        own.go_to(step)
 
 
 def _assign_settings(group: dict[str, Any], settings: dict[str, Any], only_known: bool) -> None:

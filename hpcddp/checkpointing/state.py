@@ -1,6 +1,7 @@
 """An engine's state as tensors and JSON, keyed by plain names so that any layout can load it."""
 
 import json
+import math
 import random
 import zlib
 from dataclasses import replace
@@ -15,15 +16,16 @@ from hpcddp.checkpointing import optimizer_state
 from hpcddp.checkpointing.further import capture_values, further_tensors, restore_further
 from hpcddp.compat import non_persistent_buffers, own_buffers
 from hpcddp.engine.engine import Engine
+from hpcddp.engine.update import Stepper
 from hpcddp.errors import UsageError, name_some
 from hpcddp.parallel.extra_state import extra_state, load_extra_state
 from hpcddp.parallel.model import ParallelModel
-from hpcddp.parallel.optimizer import cannot_join
+from hpcddp.parallel.optimizer import RankOptimizer, cannot_join
 from hpcddp.storage.dcp import Reader
 from hpcddp.storage.manifest import Manifest
 from hpcddp.tensors.digests import digests_of
 from hpcddp.tensors.layout import Layout
-from hpcddp.tensors.nested import share
+from hpcddp.tensors.nested import share, tensors_in
 from hpcddp.tensors.objects import from_bytes
 from hpcddp.tensors.placement import LocalTensor, group_settings
 
@@ -44,8 +46,8 @@ def capture(engine: Engine, split: bool) -> tuple[list[LocalTensor], Manifest]:
     model = engine.parallel
     alone, rank = Layout(model.alone), model.mesh.rank
     own = _first_or_differing(model, model.buffers() + model.channel.together(lambda: extra_state(model)))
-    state = engine.tensors("optimizer")
-    model.channel.together(lambda: _refuse_odd_state(engine, state))
+    state, steppers = engine.tensors("optimizer"), engine.update.steppers
+    model.channel.together(lambda: [_refuse_odd_state(stepper.optimizer) for stepper in steppers])
     # An optimizer's step counts are alike on all ranks that have the parameter, whichever part of it they hold.
     counts = [piece.key for piece in state if not piece.tensor.dim() and len(piece.peers) < model.mesh.size]
     writers = {key: other for other, keys in enumerate(model.channel.allgather(counts)) for key in keys}
@@ -56,9 +58,10 @@ def capture(engine: Engine, split: bool) -> tuple[list[LocalTensor], Manifest]:
         if part is not None:
             own.append(part)
     own += [LocalTensor(f"ranks/{rank}/rng", name, value, alone) for name, value in _generators(model.backend).items()]
-    objects = optimizer_state.capture_optimizer(engine)
-    if objects is not None:
-        own.append(LocalTensor("objects", "optimizer", objects, alone))
+    for stepper in steppers:
+        objects = optimizer_state.capture_optimizer(stepper)
+        if objects is not None:
+            own.append(LocalTensor("objects", f"optimizer{stepper.optimizer.suffix}", objects, alone))
     resized = [piece.name for piece in model.buffers() if piece.whole_shape != model.buffer_shapes.get(piece.name)]
     values, further = capture_values(engine)
     return own + values, {
@@ -73,7 +76,7 @@ def capture(engine: Engine, split: bool) -> tuple[list[LocalTensor], Manifest]:
         "local_buffers": sorted(model.local_buffers),
         "resized_buffers": sorted(set().union(*model.channel.gather(resized))),
         "optimizer": {
-            "class": type(engine.update.optimizer.built).__name__,
+            "class": _optimizer_classes(engine),
             "groups": group_settings(engine.optimizer),
         },
     }
@@ -106,9 +109,15 @@ def _own_share(piece: LocalTensor, rank: int, split: bool) -> LocalTensor | None
     return replace(piece, tensor=piece.tensor.detach()[span.start : span.stop], layout=layout)
 
 
-def _refuse_odd_state(engine: Engine, state: list[LocalTensor]) -> None:
-    for piece in state:
-        target = engine.update.optimizer.target(piece.name.rpartition(":")[0])
+def _optimizer_classes(engine: Engine) -> str:
+    """`AdamW`, or of a dict `Adam as critic, SGD as generator`."""
+    built = {stepper.name: type(stepper.optimizer.built).__name__ for stepper in engine.update.steppers}
+    return ", ".join(f"{built[name]} as {name}" if name else built[name] for name in sorted(built))
+
+
+def _refuse_odd_state(optimizer: RankOptimizer) -> None:
+    for piece in optimizer.state_tensors():
+        target = optimizer.target(piece.name.rpartition(":")[0])
         if target.is_shard and not piece.is_shard and piece.tensor.dim():
             raise cannot_join(piece.name)
 
@@ -135,12 +144,8 @@ def restore(engine: Engine, reader: Reader, manifest: Manifest, keep_lr: bool) -
     """Every rank must call it, with a checkpoint that has been verified."""
     model, stored = engine.parallel, reader.tensors()
     model.channel.together(lambda: _check_fit(engine, stored, manifest))
-    if _OPTIMIZER_OBJECTS in stored:
-        saved = model.channel.together(lambda: from_bytes(reader.read(_OPTIMIZER_OBJECTS), "the checkpoint"))
-    else:
-        saved = optimizer_state.from_format_1(manifest)
-    optimizer_state.restore_optimizer(engine, saved, optimizer_state.match_groups(engine, saved), keep_lr)
-    _allocate_optimizer_state(engine, stored)
+    for stepper in engine.update.steppers:
+        _restore_optimizer(stepper, reader, stored, manifest, keep_lr)
     mine = f"ranks/{model.mesh.rank}/" if manifest["layout"] == layout_key(engine) else None
 
     def own_key(key: str) -> str:
@@ -161,23 +166,52 @@ def restore(engine: Engine, reader: Reader, manifest: Manifest, keep_lr: bool) -
     if generators:
         _set_generators(model.backend, generators)
     engine.update.clear_gradients()
-    engine.update.optimizer.weights_loaded()
+    for stepper in engine.update.steppers:
+        stepper.optimizer.weights_loaded()
     model.backend.end_step()
     engine.steps, engine.seed = manifest["step"], manifest["seed"]
     model.local_buffers.update(manifest["local_buffers"])
     restore_further(engine, reader, stored, manifest, same_layout=mine is not None)
 
 
-def _allocate_optimizer_state(engine: Engine, stored: Stored) -> None:
-    optimizer = engine.update.optimizer
+def _restore_optimizer(stepper: Stepper, reader: Reader, stored: Stored, manifest: Manifest, keep_lr: bool) -> None:
+    """All but the values of its parameters' tensors."""
+    model, suffix = stepper.optimizer.model, stepper.optimizer.suffix
+    if _OPTIMIZER_OBJECTS + suffix in stored:
+        saved = model.channel.together(lambda: from_bytes(reader.read(_OPTIMIZER_OBJECTS + suffix), "the checkpoint"))
+    else:
+        saved = optimizer_state.from_format_1(manifest)
+    keys = [key for key in stored if key.startswith("optimizer/") and key.endswith(suffix)]
+    own = {key.removeprefix("optimizer/").removesuffix(suffix): stored[key] for key in keys}
+    model.channel.together(lambda: _check_slices(model, own, saved))
+    matches = optimizer_state.match_groups(stepper, saved)
+    optimizer_state.restore_optimizer(stepper, saved, matches, keep_lr, manifest["step"])
+    _allocate_optimizer_state(stepper.optimizer, own)
+
+
+def _check_slices(model: ParallelModel, state: Stored, saved: optimizer_state.State) -> None:
+    """Optimizer state can be cut into slices only where it is a tensor of its weight's shape."""
+    odd = [name for name in model.sliced if any(each.numel() > 1 for each in tensors_in(saved["scalars"].get(name)))]
+    for key, (shape, _) in state.items():
+        name = key.rpartition(":")[0]
+        if name in model.sliced and math.prod(shape) > 1 and shape != model.index.shapes[name]:
+            odd.append(name)
+    if odd:
+        raise UsageError(
+            f"the checkpoint's optimizer state for {min(odd)} is factored or inside a list or dict, so it cannot be "
+            "cut into slices. Resume without --tensor-parallel, with --strategy ddp."
+        )
+
+
+def _allocate_optimizer_state(optimizer: RankOptimizer, state: Stored) -> None:
     targets = optimizer.targets()
-    fused = any(group.get("fused") or group.get("capturable") for group in engine.optimizer.param_groups)
-    for key, (shape, dtype) in stored.items():
-        name, _, field = key.removeprefix("optimizer/").rpartition(":")
-        if not key.startswith("optimizer/") or name not in targets:
+    fused = any(group.get("fused") or group.get("capturable") for group in optimizer.optimizer.param_groups)
+    for key, (shape, dtype) in state.items():
+        name, _, field = key.rpartition(":")
+        if name not in targets:
             continue
         target = targets[name]
-        if shape == engine.parallel.index.shapes[name] and field != "step":
+        if shape == optimizer.model.index.shapes[name] and field != "step":
             value = torch.zeros_like(target, dtype=dtype, requires_grad=False)
         else:  # torch keeps step counts on the host, unless the update is one kernel
             value = torch.zeros(shape, dtype=dtype, device=target.device if shape or fused else "cpu")
@@ -207,6 +241,6 @@ def _check_fit(engine: Engine, stored: Stored, manifest: Manifest) -> None:
         raise UsageError(
             f"the checkpoint is of another model: {name_some(wrong, 3)}. Build the model that it was saved from."
         )
-    used = type(engine.update.optimizer.built).__name__
+    used = _optimizer_classes(engine)
     if saved != used:
         raise UsageError(f"the checkpoint holds the state of {saved}, and this run uses {used}; use {saved}.")

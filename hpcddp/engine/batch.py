@@ -1,6 +1,7 @@
 """One step's microbatches, and their loss."""
 
 import math
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,14 +9,24 @@ import torch
 from torch import Tensor
 
 from hpcddp.backends.base import Backend
-from hpcddp.errors import UsageError, counted
+from hpcddp.backends.group import Group
+from hpcddp.engine.logged import Sums, add_sums, logged_values
+from hpcddp.errors import UsageError, counted, name_some
 from hpcddp.tensors.nested import batch_rows, non_finite_rows, share, take_rows, tensors_in
 
 Batch = tuple[Any, Any]
+Loss = Callable[[Any, Any], Any]
 
 
 def loss_sum_and_count(value: Any, rows: int) -> tuple[Tensor, Tensor | float]:
     """What a loss function returned, as a sum and the count that it is to be divided by."""
+    if isinstance(value, Mapping):
+        if "loss" not in value:
+            raise UsageError(
+                f"the loss is a dict with {name_some(list(map(repr, value))) if value else 'nothing'} and no 'loss', "
+                "which is the value to train on; add it."
+            )
+        value = value["loss"]
     total, count = value if isinstance(value, tuple | list) and len(value) == 2 else (value, None)
     if not isinstance(total, Tensor) or total.numel() != 1:
         found = f"a tensor of shape {tuple(total.shape)}" if isinstance(total, Tensor) else f"a {type(total).__name__}"
@@ -40,10 +51,16 @@ def cut_batch(batch: Batch, count: int) -> list[Batch]:
 
 
 class StepBatch:
-    """What the current or the last step has seen on this rank."""
+    """What the current or the last update has seen on this rank."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, loss: Loss | None = None, by_hand: bool = False) -> None:
         self._backend = backend
+        self.loss = loss  # where it is not the engine's own
+        self.by_hand = by_hand  # the user's train_step has run the model and the loss
+        self.earlier = 0  # the microbatches of this step's earlier updates
+        self.stepped: list[str] = []  # the optimizers that have applied these gradients
+        self.logged: Sums = {}
+        self._counted = False
         self.microbatches: list[Batch] = []
         self.bad_rows: list[int] = []  # of those microbatches, where the output was not finite
         # The summed loss and its count: this rank's, and once the step is reduced the global batch's.
@@ -55,6 +72,33 @@ class StepBatch:
     def _zeros(self) -> Tensor:
         return torch.from_numpy(np.zeros(2)) if self._backend.on_host else torch.zeros(2).to(self._backend.device)
 
+    def check_continues(self, loss: Loss | None, by_hand: bool) -> None:
+        """Microbatches make one mean, where the user would expect different losses to add up."""
+        if by_hand != self.by_hand or loss != self.loss:
+            raise UsageError(
+                "one update was given gradients of different loss functions, or by both forward_backward() and "
+                "backward(). Add the terms up in one loss, or call step() in between."
+            )
+
+    def can_step(self, name: str | None) -> bool:
+        """Whether one optimizer has applied these gradients, and this is another."""
+        return bool(self.stepped) and name is not None and name not in self.stepped
+
+    def add_share(self, value: Any, data_ranks: Group) -> Tensor:
+        """Count a loss of the user's own making, and give this rank's share of the global batch's mean.
+
+        The shares' counts add up to 1 over the ranks, however many losses follow the first.
+        """
+        rows = batch_rows(*self.microbatches[0])
+        total, count = loss_sum_and_count(value, rows)
+        own = torch.as_tensor(count, dtype=self.totals.dtype).to(self._backend.device).reshape(1)
+        everyone = own.clone()
+        data_ranks.all_reduce([everyone])
+        divisor = torch.where(everyone > 0, everyone, 1.0)[0]
+        add_sums(self.logged, logged_values(value, rows))
+        counted_before, self._counted = self._counted, True
+        return self.add_loss((total / divisor, 0.0 if counted_before else own[0] / divisor), None, 0)
+
     def add_loss(self, value: Any, output: Any, microbatch: int) -> Tensor:
         """Count what the loss function returned for a microbatch, and give it as a sum."""
         rows = batch_rows(*self.microbatches[microbatch])
@@ -64,6 +108,7 @@ class StepBatch:
                 "the loss does not depend on any trainable parameter; look for a detach(), an .item() or a "
                 "torch.no_grad() between the model's output and the loss."
             )
+        add_sums(self.logged, logged_values(value, rows))
         if not self._backend.on_host:  # one running tensor, so that every microbatch has the same graph
             count = torch.as_tensor(count, dtype=torch.float32).to(self._backend.device, non_blocking=True)
             self.local_totals = self.local_totals + torch.stack([total.detach().float(), count.reshape(())])

@@ -10,5 +10,8 @@ class Hook:
     def on_gradients(self) -> None:
         """The gradients are reduced and clipped. On XLA, where reading them would cut the graph, the update is done."""
 
+    def between_updates(self) -> None:
+        """A `train_step` has made an update and begins another, for which `on_gradients` will be called again."""
+
     def after_step(self) -> None:
         """The weights are updated, and `engine.steps` counts the step."""

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from hpcddp.compat import step_hooks
+from hpcddp.engine.scheduler import Scheduler
 from hpcddp.errors import UsageError
 
 _SEARCH_DEPTH = 4  # a hook, the workload that it closes over, a list in that, and a scheduler in the list
@@ -23,12 +24,19 @@ class LearningRates:
         self._optimizer, self._schedule = optimizer, schedule
         self.initial = self._rates()  # as the optimizer was built
         self._peaks, self._written = self._rates(), self._rates()
-        self.schedulers = find_schedulers(built)
+        self.used: Tensor | float = self.initial[0]  # the first group's, at the last update
+        self.scheduler: Scheduler | None = None  # the one that the engine steps
+        self.schedulers = find_schedulers(built)  # all whose state a checkpoint holds
         if schedule is not None and any(getattr(found, "optimizer", None) is built for found in self.schedulers):
             raise UsageError(
                 f"the optimizer comes with a scheduler, {type(self.schedulers[0]).__name__}, and --warmup-steps or "
                 "--schedule would overwrite its rates; drop one of them."
             ).on_every_rank()
+
+    def add_scheduler(self, scheduler: Scheduler) -> None:
+        """Call before the first step, and before a checkpoint is loaded."""
+        self.scheduler = scheduler
+        self.schedulers.append(scheduler.built)
 
     def _rates(self) -> list[float]:
         return [float(group.get("lr") or 0) for group in self._optimizer.param_groups]
@@ -47,12 +55,13 @@ class LearningRates:
 
     def before_update(self, step: int) -> None:
         """Set the rates that this step uses."""
-        if self._schedule is None:
-            return
-        peaks, factor = self.peaks(), self._schedule(step)
-        for group, peak in zip(self._optimizer.param_groups, peaks):
-            group["lr"] = peak * factor
-        self.set_peaks(peaks)
+        if self._schedule is not None:
+            peaks, factor = self.peaks(), self._schedule(step)
+            for group, peak in zip(self._optimizer.param_groups, peaks):
+                group["lr"] = peak * factor
+            self.set_peaks(peaks)
+        rate = self._optimizer.param_groups[0].get("lr") or 0
+        self.used = rate.clone() if isinstance(rate, Tensor) else rate  # reading it would wait for the device
 
 
 def find_schedulers(optimizer: Optimizer) -> list[Any]:

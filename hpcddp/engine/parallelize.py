@@ -16,14 +16,15 @@ if TYPE_CHECKING:
     from torch.optim import Optimizer
 
     from hpcddp.engine.engine import Engine
+    from hpcddp.parallel.model import ParallelModel
 
 
 def parallelize(
     world: World,
     model: "nn.Module | Callable[[], nn.Module]",
     *,
-    loss: Callable[[Any, Any], Any],
-    optimizer: "Callable[[nn.Module], Optimizer]",
+    loss: Callable[[Any, Any], Any] | None = None,
+    optimizer: "Callable[[nn.Module], Optimizer | Mapping[str, Optimizer]]",
     strategy: str = "ddp",
     microbatches: int | None = None,
     stages: int | None = None,
@@ -40,17 +41,20 @@ def parallelize(
     tensor_parallel: int = 1,
     sequence_parallel: bool = False,
     tensor_plan: "Callable[[nn.Module], Mapping[str, str]] | Mapping[str, str] | None" = None,
+    train_step: "Callable[[Engine, Any], Any] | None" = None,
 ) -> "Engine":
     """Split a model over the ranks, starting from rank 0's weights. Every rank must call it.
 
     Args:
         model: a module, or a function that builds one. Given a function, a model that is split is built whole on
             rank 0 alone, and on no rank if it comes from transformers' `from_pretrained`.
-        loss: `loss(output, target)` gives the batch's mean, or `(sum, count)` where samples weigh unequally.
-        optimizer: `optimizer(model)` builds the optimizer, once the model is split.
+        loss: `loss(output, target)` gives the batch's mean, or `(sum, count)` where samples weigh unequally. In a
+            dict, that is "loss", and `Engine.metrics` gives the other values. With a `train_step` it is optional.
+        optimizer: `optimizer(model)` builds the optimizer, or a dict of them, once the model is split.
         layers: `layers(model)` gives the sequence that a pipeline splits, where the model is no `nn.Sequential`.
         tensor_plan: module patterns mapped to styles such as "colwise", or a function that gives them for the model.
         schedule: `schedule(step)` gives the share of each group's learning rate that a step uses; steps count from 1.
+        train_step: `train_step(engine, batch)` is a step of your own, which `Engine.train_step(batch)` then takes.
 
     The other arguments are the `train` options of the same names.
     """
@@ -58,7 +62,15 @@ def parallelize(
     config = EngineConfig(**{spec.name: arguments[spec.name] for spec in fields(EngineConfig)})
     plan = (lambda _: tensor_plan) if isinstance(tensor_plan, Mapping) else tensor_plan
     return build_engine(
-        world, model, config, loss=loss, optimizer=optimizer, layers=layers, tensor_plan=plan, schedule=schedule
+        world,
+        model,
+        config,
+        loss=loss,
+        optimizer=optimizer,
+        layers=layers,
+        tensor_plan=plan,
+        schedule=schedule,
+        train_step=train_step,
     )
 
 
@@ -67,14 +79,19 @@ def build_engine(
     model: "nn.Module | Callable[[], nn.Module]",
     config: EngineConfig,
     *,
-    loss: Callable[[Any, Any], Any],
-    optimizer: "Callable[[nn.Module], Optimizer]",
+    loss: Callable[[Any, Any], Any] | None = None,
+    optimizer: "Callable[[nn.Module], Optimizer | Mapping[str, Optimizer]]",
     layers: "Callable[[nn.Module], Sequence[nn.Module]] | None" = None,
     schedule: Callable[[int], float] | None = None,
     tensor_plan: "Callable[[nn.Module], Mapping[str, str]] | None" = None,
     seed: int | None = None,
+    train_step: "Callable[[Engine, Any], Any] | None" = None,
+    initialize: "Callable[[ParallelModel], None] | None" = None,
 ) -> "Engine":
-    """`parallelize` with its options gathered. Without a `seed`, random layers follow rank 0's initial one."""
+    """`parallelize` with its options gathered. Without a `seed`, random layers follow rank 0's initial one.
+
+    `initialize` may replace the split model's weights, before an optimizer sees them.
+    """
     import torch
 
     from hpcddp.engine.engine import Engine
@@ -84,9 +101,12 @@ def build_engine(
     check_supported(choice, world.size, config)
     if warning := routing.check_mesh(choice, world.job.topology, mesh):
         log.warning(warning)
+    if loss is None and train_step is None:
+        raise UsageError("there is neither a `loss` nor a `train_step`; pass loss=..., such as F.cross_entropy.")
     if isinstance(loss, type):
         raise UsageError(f"`loss` is the class {loss.__name__}; give an instance, {loss.__name__}().")
     if not callable(optimizer):
         raise UsageError("`optimizer` must build one, since the model is split first; pass lambda model: SGD(...).")
-    split = split_model(world, model, config, mesh, optimizer, layers, tensor_plan)
-    return Engine(split, loss, schedule, world.job.channel.broadcast(torch.initial_seed()) if seed is None else seed)
+    split = split_model(world, model, config, mesh, optimizer, layers, tensor_plan, train_step is not None, initialize)
+    seed = world.job.channel.broadcast(torch.initial_seed()) if seed is None else seed
+    return Engine(split, loss, schedule, seed, train_step)

@@ -1,20 +1,25 @@
 """Forward and backward passes over microbatches, on one rank or along a pipeline."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
+from unittest.mock import patch
 
 import torch
+import torch.distributed as dist
 import xxhash
 from torch import Tensor
 
-from hpcddp.engine.batch import StepBatch
+from hpcddp.engine.batch import Loss, StepBatch
+from hpcddp.engine.observer import PassObserver
 from hpcddp.engine.user_collectives import checked_collectives
 from hpcddp.engine.user_hooks import LossScale
 from hpcddp.errors import UsageError
 from hpcddp.launch.logs import log
+from hpcddp.mesh import DATA
 from hpcddp.parallel.apply import Split
-from hpcddp.parallel.validate import check_sync_batch_norm
+from hpcddp.parallel.data_ranks import DataRanks, alone
+from hpcddp.parallel.sync_batch_norm import check_own_groups
 from hpcddp.tensors.nested import batch_rows, call, tensors_in
 
 
@@ -23,27 +28,54 @@ def derive_seed(*parts: object) -> int:
     return xxhash.xxh32_intdigest(repr(parts).encode())
 
 
+def _no_loss(output: Any, target: Any) -> Any:
+    raise UsageError(
+        "there is no loss(output, target), which evaluation needs, as does forward_backward() without loss=; add one."
+    )
+
+
 class Passes:
     """Runs the user's model and loss."""
 
-    def __init__(self, split: Split, loss: Callable[[Any, Any], Any]) -> None:
-        self._model, self._sync, self._pipeline, self._loss = split.model, split.sync, split.pipeline, loss
+    def __init__(self, split: Split, loss: Loss | None) -> None:
+        self._model, self._sync, self._pipeline = split.model, split.sync, split.pipeline
+        self._loss = _no_loss if loss is None else loss
         self._backend, self._precision = split.model.backend, split.model.config.precision
         compiled = split.model.config.compile
         self._train = self._backend.compile(split.sync.wrapper) if compiled else split.sync.wrapper
         self.scale = LossScale(split.model)
+        self._data_group = self._backend.group(split.model.mesh, *DATA)
+        self.data_ranks = DataRanks(self._data_group, self._backend.device, fixed_shapes=self._backend.lazy)
+        self.data_ranks.make_default()
         self._unverified = split.tensor
         self.probing = False  # a check is running passes of its own, in eval mode
+        self.repeating = False  # the replay check is running passes of its own, which nothing may count
+        self.observer = PassObserver()
         self._trained = False
 
     def train(self, batch: StepBatch, numbers: range, seed_of: Callable[[int], int]) -> None:
         """Add the gradients of these microbatches."""
-        self._verify_split(batch.microbatches[0][0])
+        self.verify_split(batch.microbatches[0][0])
         first = not (self._trained or self.probing)
         if first:
             self._trained = True
             self._before_first_pass()
+        observed = nullcontext() if self.probing else self.observer.passes(batch, numbers, seed_of)
+        with observed, self.data_ranks.serving(len(numbers)):
+            self._run(batch, numbers, seed_of)
+        if first:
+            self._backend.check_model_state(self._model.module)
 
+    def repeat(self, batch: StepBatch, numbers: range, seed_of: Callable[[int], int]) -> None:
+        """Run these microbatches as `train` does, but start no reduction. The caller undoes what they change."""
+        self.repeating = True
+        try:
+            with self.data_ranks.serving(len(numbers)):
+                self._run(batch, numbers, seed_of)
+        finally:
+            self.repeating = False
+
+    def _run(self, batch: StepBatch, numbers: range, seed_of: Callable[[int], int]) -> None:
         def decide_scale() -> None:
             if not self.scale.decided:
                 self.scale.decide(sum(batch_rows(*microbatch) for microbatch in batch.microbatches))
@@ -57,7 +89,8 @@ class Passes:
             if self._pipeline is not None:
                 self._pipeline.train(numbers, forward_stage, self._backward, decide_scale)
             for number in numbers if self._pipeline is None else ():
-                with self._sync.microbatch(last=number == numbers[-1]), self._backend.seeded(seed_of(number)):
+                last = number == numbers[-1] and not self.repeating
+                with self._sync.microbatch(last=last), self._backend.seeded(seed_of(number)):
                     total = self._forward(batch, number, None)
                     decide_scale()
                     self._backward(total)
@@ -66,13 +99,35 @@ class Passes:
         except RuntimeError as error:
             self._explain(error, batch)
             raise
-        if first:
-            self._backend.check_model_state(self._model.module)
+
+    def backward_by_hand(self, batch: StepBatch, value: Any, retain_graph: bool) -> None:
+        """Add the gradients of a loss that the user's train_step has computed."""
+        if not self._trained:
+            self._trained = True
+            self._before_first_pass()
+        batch.add_share(value, self._data_group).backward(retain_graph=retain_graph)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[Loss]:
+        """Each batch is scored by itself, as in one process. Gives the loss to do that with."""
+        ranks, channel, get_rank = self.data_ranks, self._model.channel, dist.get_rank
+
+        def rank(*args: Any, **kwargs: Any) -> int:
+            """A loss may look for its own rows among the gathered ones by its rank."""
+            return 0 if ranks.gathered or scope.gathered else get_rank(*args, **kwargs)
+
+        def loss(output: Any, target: Any) -> Any:
+            with patch.object(dist, "get_rank", rank):
+                return self._loss(output, target)
+
+        with alone() as scope:
+            yield loss
+        ranks.gathered = channel.any(ranks.gathered or scope.gathered)
 
     def predict(self, inputs: Any) -> Any:
         """The model's output, or None on a stage that does not compute it."""
         root = self._model.root
-        self._verify_split(inputs)
+        self.verify_split(inputs)
         try:
             if self._pipeline is None:
                 return call(root, inputs)
@@ -87,19 +142,25 @@ class Passes:
         """The summed loss, or on an earlier stage its output."""
         inputs, target = self._backend.to_device(batch.microbatches[number])
         first = not self.scale.decided
-        with self._backend.autocast(self._precision), self._watching() if first else nullcontext():
+        watching = self._watching() if first else nullcontext()
+        with self.observer.forward(number), self._backend.autocast(self._precision), watching:
             output = self._model.run_stage(self._train, inputs, received)
             if self._pipeline is None or self._pipeline.is_last:
                 with checked_collectives(self._model) if first else nullcontext():
-                    output = batch.add_loss(self._loss(output, target), output, number)
+                    loss = self._loss if batch.loss is None else batch.loss
+                    output = batch.add_loss(loss(output, target), output, number)
+        if self._pipeline is None or self._pipeline.is_last:
+            self.observer.loss(output)
         if first:
             self.scale.inspect(output)
         return output
 
-    def _verify_split(self, inputs: Any) -> None:
+    def verify_split(self, inputs: Any) -> None:
+        """Compare the tensor plan with the whole model, at the first call."""
         split, self._unverified = self._unverified, None
         if split is not None:
-            split.verify(inputs)
+            with alone():
+                split.verify(inputs)
 
     def _watching(self) -> AbstractContextManager[Any]:
         return nullcontext() if self._model.config.compile else self.scale.watching()
@@ -115,7 +176,7 @@ class Passes:
                 "without updating its running statistics. If that is not meant, return model.train() from model()."
             )
         if self._backend.on_host:
-            check_sync_batch_norm(module)
+            check_own_groups(module)
         self._backend.check_model_state(module)
 
     def _explain(self, error: RuntimeError, batch: StepBatch) -> None:

@@ -1,8 +1,10 @@
 """From each rank's summed gradients to updated weights."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+import difflib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 
+import torch
 from torch import Tensor
 
 from hpcddp.compat import step_hooks
@@ -12,29 +14,67 @@ from hpcddp.engine.learning_rates import LearningRates
 from hpcddp.engine.modes import OptimizerMode
 from hpcddp.engine.user_hooks import LossScale, ParameterHooks
 from hpcddp.engine.written_weights import WrittenWeights
+from hpcddp.errors import UsageError
 from hpcddp.mesh import DATA
 from hpcddp.parallel.apply import Split
-from hpcddp.parallel.optimizer import is_torch_class
+from hpcddp.parallel.optimizer import RankOptimizer, is_torch_class
 from hpcddp.parallel.optimizer_scope import OptimizerScope
 from hpcddp.parallel.sparse import SparseGradients
+from hpcddp.tensors.placement import LocalTensor
+
+
+class Stepper:
+    """One optimizer, with its learning rates and its guards."""
+
+    def __init__(self, optimizer: RankOptimizer, schedule: Callable[[int], float] | None) -> None:
+        self.optimizer, self.name = optimizer, optimizer.name
+        self.rates = LearningRates(optimizer.optimizer, optimizer.built, schedule)
+        self.mode = OptimizerMode(optimizer)
+        self._scope = OptimizerScope(optimizer)
+
+    def members(self) -> set[str]:
+        """The names of its parameters on this rank."""
+        return {name for names in self.optimizer.group_members() for name in names}
+
+    def has_user_code(self) -> bool:
+        return not is_torch_class(self.optimizer.built) or any(step_hooks(self.optimizer.optimizer))
+
+    def step(self, step: int, seed: int) -> None:
+        """`seed` is the same on every rank, so that an optimizer that adds noise keeps the replicas equal."""
+        self.rates.before_update(step)
+        with self._scope.step(), self.optimizer.model.backend.seeded(seed) if self.has_user_code() else nullcontext():
+            self.optimizer.step()
 
 
 class Update:
     """Every rank must make each call."""
 
     def __init__(self, split: Split, schedule: Callable[[int], float] | None) -> None:
-        model, optimizer = split.model, split.optimizer
-        self._model, self._pipeline, self.sync, self.optimizer = model, split.pipeline, split.sync, optimizer
-        self._tensor = split.tensor
-        self.rates = LearningRates(optimizer.optimizer, optimizer.built, schedule)
-        self.optimizer_mode = OptimizerMode(optimizer)
+        model = self._model = split.model
+        self._pipeline, self.sync, self._tensor = split.pipeline, split.sync, split.tensor
+        self.steppers = [Stepper(optimizer, schedule) for optimizer in split.optimizers]
+        self.optimizer, self.rates = self.steppers[0].optimizer, self.steppers[0].rates
         self.written = WrittenWeights(model)
         self.norm: Tensor | None = None  # of the last reduced gradients, once it has been asked for
+        self.members: set[str] | None = None  # the parameters that the last update was about, if it was not all
         self._hooks = ParameterHooks(model, split.sync)
-        self._sparse = SparseGradients(model, optimizer.built)
-        self._scope = OptimizerScope(optimizer)
+        built = [optimizer.built for optimizer in split.optimizers]
+        sparse = [each for each in built if isinstance(each, torch.optim.SparseAdam) or not is_torch_class(each)]
+        self._sparse = SparseGradients(model, (sparse or built)[0])
         self._losses = model.backend.group(model.mesh, *DATA, "stage")  # tensor ranks all have the same loss
         self._replicated = split.sync.whole_gradients and model.mesh.data_size == model.mesh.size
+
+    def named(self, name: str | None) -> list[Stepper]:
+        """The optimizer of this name, or without one all of them."""
+        chosen = [stepper for stepper in self.steppers if name is None or stepper.name == name]
+        if chosen:
+            return chosen
+        names = [stepper.name for stepper in self.steppers if stepper.name]
+        close = difflib.get_close_matches(str(name), names, 1)
+        fix = f"did you mean {close[0]!r}?" if close else f"there are {', '.join(names)}."
+        raise UsageError(
+            f"step({name!r}) names no optimizer; {fix if names else 'call step(), or give the optimizers as a dict.'}"
+        )
 
     def clear_gradients(self) -> None:
         for parameter in self._model.parameters.values():
@@ -42,46 +82,65 @@ class Update:
 
     def begin(self) -> None:
         """Call before a step's first forward pass."""
-        self.optimizer_mode.start_training()
+        for stepper in self.steppers:
+            stepper.mode.start_training()
         if self._tensor is not None:
             self._tensor.begin_step()
         self._hooks.defer()
         self._sparse.begin()
         self.written.begin()
 
-    def reduce_and_clip(self, batch: StepBatch, scale: LossScale) -> None:
-        """Leave the gradients of the global batch's mean loss, as one process would hand them to its optimizer."""
-        limit, backend = self._model.config.clip_norm, self._model.backend
+    def move_schedulers(self) -> None:
+        """Call after each step, also one that is skipped."""
+        for stepper in self.steppers:
+            if stepper.rates.scheduler is not None:
+                stepper.rates.scheduler.after_step()
+
+    @contextmanager
+    def evaluating(self, has_state: bool) -> Iterator[None]:
+        """Schedule-free optimizers show the weights to evaluate and to keep."""
+        with ExitStack() as stack:
+            for stepper in self.steppers:
+                stack.enter_context(stepper.mode.evaluating(has_state))
+            yield
+
+    def reduce(self, batch: StepBatch, scale: LossScale) -> None:
+        """Leave the gradients of the global batch's mean loss, as one process's backward pass would."""
+        if self._model.own_step:  # it may have run the model with no backward pass to follow
+            self.sync.after_evaluation()
         self.written.check()
         if self._pipeline is not None:
             self._pipeline.guard.check()
         batch.totals = batch.local_totals.clone()
         self._losses.all_reduce([batch.totals])
-        count = batch.count()
-        scale.check(count)
-        self.sync.reduce(count if scale.divisor == 1 else count / scale.divisor)
+        count, divisor = batch.count(), 1 if batch.by_hand else scale.divisor
+        if not batch.by_hand:
+            scale.check(count)
+        self.sync.reduce(count if divisor == 1 else count / divisor)
         self._sparse.restore()
         self._hooks.run()
-        batch.hooked, batch.reduced, self.norm = self._hooks.hooked, True, None
-        # Later, the user's optimizer code may have changed the gradients, and XLA would need a second graph.
-        if limit is not None or backend.lazy or self._has_user_code():
+        batch.hooked, batch.reduced = self._hooks.hooked, True
+
+    def clip(self, batch: StepBatch, chosen: list[Stepper]) -> None:
+        """Clip the gradients that these optimizers are about to apply, by their own norm."""
+        limit, backend = self._model.config.clip_norm, self._model.backend
+        self.norm, self.members = None, None if len(chosen) == len(self.steppers) else chosen[0].members()
+        # Later, the user's code may have changed the gradients, and XLA would need a second graph.
+        own_code = self._model.own_step or chosen[0].name or chosen[0].has_user_code()
+        if limit is not None or backend.lazy or own_code:
             self.gradient_norm()
         if limit is not None:
             batch.clip_factor = (limit / (self.gradient_norm() + 1e-6)).clamp(max=1.0)
             if not backend.on_host or batch.clip_factor.item() != 1:
-                self.sync.scale(batch.clip_factor)
+                for gradient in self.gradients():
+                    gradient.tensor.mul_(batch.clip_factor)
+
+    def gradients(self) -> list[LocalTensor]:
+        """This rank's parts of the last update's gradients."""
+        return [piece for piece in self.sync.gradients() if self.members is None or piece.name in self.members]
 
     def gradient_norm(self) -> Tensor:
         """The norm of the reduced gradients, before clipping."""
         if self.norm is None:
-            self.norm = global_norm(self._model, self.sync.gradients(), self._replicated)
+            self.norm = global_norm(self._model, self.gradients(), self._replicated)
         return self.norm
-
-    def step_optimizer(self, step: int, seed: int) -> None:
-        """`seed` is the same on every rank, so that an optimizer that adds noise keeps the replicas equal."""
-        self.rates.before_update(step)
-        with self._scope.step(), self._model.backend.seeded(seed) if self._has_user_code() else nullcontext():
-            self.optimizer.step()
-
-    def _has_user_code(self) -> bool:
-        return not is_torch_class(self.optimizer.built) or any(step_hooks(self.optimizer.optimizer))

@@ -36,6 +36,8 @@ class ParallelModel:
         self.sources: dict[str, StoredWeight] = {}  # of the whole model's parameters that began as a file has them
         self.sliced: dict[str, Layout] = {}  # as tensor parallelism has cut them, before any sharding
         self.stage_takes_inputs = False  # the root needs the batch's inputs on every stage
+        self.own_step = False  # the user's train_step may call any module, and backward, by itself
+        self.edits_weights = False  # the user's code between updates may write to them
         self.ignored: list[str] = []  # patterns of names that the user says rightly differ by rank
 
     def weight(self, name: str) -> LocalTensor:

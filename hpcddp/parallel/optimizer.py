@@ -1,8 +1,10 @@
 """The user's optimizer on one rank: building it, and where its state lives."""
 
 import inspect
+import re
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,15 +14,15 @@ from torch.optim import Optimizer
 from hpcddp.errors import UsageError
 from hpcddp.parallel.model import ParallelModel
 from hpcddp.tensors.nested import map_leaves, tensors_in
-from hpcddp.tensors.placement import LocalTensor, state_tensors
+from hpcddp.tensors.placement import LocalTensor, settings_tensor, state_tensors
 
-OptimizerFactory = Callable[[nn.Module], Optimizer]
+OptimizerFactory = Callable[[nn.Module], Optimizer | Mapping[str, Optimizer]]
 
 
-def make_optimizer(factory: OptimizerFactory, model: nn.Module) -> Optimizer:
-    """Call the user's function, and refuse what no layout can train with."""
+def make_optimizers(factory: OptimizerFactory, model: nn.Module) -> dict[str, Optimizer]:
+    """Call the user's function, and refuse what no layout can train with. One that comes alone has the name ""."""
     try:
-        optimizer = factory(model)
+        made = factory(model)
     except TypeError as error:
         frames = traceback.walk_tb(error.__traceback__)
         if not any(frame.f_code is Optimizer.__init__.__code__ for frame, _ in frames):
@@ -29,8 +31,29 @@ def make_optimizer(factory: OptimizerFactory, model: nn.Module) -> Optimizer:
             f"torch refuses the optimizer's parameters ({error}). The optimizer function is given the model; pass "
             "model.parameters() to the optimizer."
         ) from None
+    named = dict(made) if isinstance(made, Mapping) and made else {"": made}
+    for name, optimizer in named.items():
+        if optimizer is not made and not (isinstance(name, str) and re.fullmatch(r"[\w-]+", name)):
+            raise UsageError(f"an optimizer is called {name!r}; give each a name of letters, digits, _ and -.")
+        _check_optimizer(optimizer, model)
+    if len(set(map(id, named.values()))) < len(named):
+        raise UsageError(f"one optimizer has two of the names {', '.join(named)}; list it once, and step it twice.")
+    return named  # type: ignore[return-value]
+
+
+def make_optimizer(factory: OptimizerFactory, model: nn.Module) -> Optimizer:
+    """For torch_xla's FSDP, whose hooks allow only one."""
+    made = make_optimizers(factory, model)
+    if "" not in made:
+        raise UsageError("optimizer() gave a dict, and fsdp on XLA takes one optimizer; use --strategy zero1.")
+    return made[""]
+
+
+def _check_optimizer(optimizer: object, model: nn.Module) -> None:
     if not isinstance(optimizer, Optimizer):
-        raise UsageError(f"the optimizer is a {type(optimizer).__name__}; return one torch.optim.Optimizer.")
+        raise UsageError(
+            f"the optimizer is a {type(optimizer).__name__}; return one torch.optim.Optimizer, or a dict of them."
+        )
     if isinstance(optimizer, torch.optim.LBFGS):
         raise UsageError(
             "LBFGS re-evaluates the loss inside its step, which no strategy offers; use another optimizer."
@@ -41,7 +64,6 @@ def make_optimizer(factory: OptimizerFactory, model: nn.Module) -> Optimizer:
             "the optimizer holds parameters that are not the model's, so they would never be trained or reduced; "
             "build it from the model that it is given."
         )
-    return optimizer
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -56,6 +78,8 @@ def is_torch_class(optimizer: Optimizer) -> bool:
 
 class RankOptimizer:
     """The optimizer that the user built, stepping what this rank holds. ZeRO has subclasses."""
+
+    name = ""  # in the user's dict of optimizers
 
     def __init__(self, model: ParallelModel, built: Optimizer) -> None:
         self.model = model
@@ -91,7 +115,18 @@ class RankOptimizer:
         """The state of each target, as far as it is tensors."""
         for name, tensor in self.targets().items():
             if state := self.local.state.get(tensor):
-                yield from state_tensors(self.target(name), state)
+                for piece in state_tensors(self.target(name), state):
+                    yield replace(piece, name=piece.name + self.suffix) if self.name else piece
+
+    @property
+    def suffix(self) -> str:
+        """Ends the names of its state, since two optimizers may share a parameter."""
+        return f"@{self.name}" if self.name else ""
+
+    def settings(self) -> LocalTensor:
+        """Those of its groups, for ranks to compare."""
+        piece = settings_tensor(self.optimizer, self.model.everyone)
+        return replace(piece, name=piece.name + self.suffix)
 
     def gather_scalars(self) -> dict[str, dict[str, Any]]:
         """Each parameter's state that is no tensor, from all ranks, on rank 0."""

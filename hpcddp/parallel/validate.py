@@ -82,13 +82,3 @@ def release_derived(model: nn.Module) -> None:
                     "CPU use --strategy ddp without --stages or --tensor-parallel."
                 )
             vars(module)[name] = value.detach()
-
-
-def check_sync_batch_norm(model: nn.Module) -> None:
-    """torch has no kernels for it on the CPU."""
-    for path, module in model.named_modules():
-        if isinstance(module, nn.SyncBatchNorm) and module.training:
-            raise UsageError(
-                f"{path or 'the model'} is a SyncBatchNorm, which torch cannot train on this backend. Use BatchNorm, "
-                "which normalises each rank's batch by itself, or GroupNorm, which no split changes."
-            )

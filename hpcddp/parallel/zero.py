@@ -22,6 +22,15 @@ def copy_settings(source: Optimizer, target: Optimizer) -> None:
         taking.update({key: value for key, value in given.items() if key not in ("params", "param_names")})
 
 
+def zero_optimizer(model: ParallelModel, built: Optimizer) -> RankOptimizer:
+    """Every rank must call it. One of several optimizers may have nothing to share out on a pipeline stage."""
+    plain = RankOptimizer(model, built)
+    if plain.targets():
+        return ZeroOptimizer(model, built)
+    model.channel.allgather([])  # the other stages are finding their parameters' owners
+    return plain
+
+
 class ZeroOptimizer(RankOptimizer):
     """torch's ZeroRedundancyOptimizer, sharing its groups, state and hooks with the optimizer that the user built."""
 

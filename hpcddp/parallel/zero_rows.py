@@ -106,6 +106,8 @@ class RowShardedOptimizer(RankOptimizer):
         return self._shards[name]
 
     def step(self) -> None:
+        if self.model.edits_weights:
+            self._take_edits()
         copy_settings(self.built, self.local)
         self.local.step()
         copy_settings(self.local, self.built)
@@ -115,6 +117,14 @@ class RowShardedOptimizer(RankOptimizer):
             gathered = self._group.all_gather([shard.to(parameters[name].dtype) for name, shard in updated.items()])
             for name, whole in zip(updated, gathered):
                 parameters[name].copy_(whole[: len(parameters[name])])
+
+    @torch.no_grad()
+    def _take_edits(self) -> None:
+        """What the user's code has written to a weight, as by clamping it, must reach the shard."""
+        for name, shard in self.targets().items():
+            weight = self.model.parameters[name]
+            own = self._group.own_chunk(_pad_rows(weight, self._group.size * len(shard)), 0)
+            shard.copy_(torch.where(own == shard.to(weight.dtype), shard, own.float()))
 
     def weights_loaded(self) -> None:
         self.model.backend.end_step()

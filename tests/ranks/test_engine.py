@@ -172,12 +172,6 @@ class Gathering(workloads.Odd):
         return F.cross_entropy(target @ others.T, torch.arange(len(output)) + dist.get_rank() * len(output))
 
 
-@dataclass
-class Synchronised(workloads.Odd):
-    def model(self):
-        return nn.Sequential(nn.Linear(7, 3), nn.SyncBatchNorm(3))
-
-
 @pytest.mark.parametrize(
     "flags, message",
     [
@@ -185,7 +179,6 @@ class Synchronised(workloads.Odd):
         ("Gathering", "whose batches differ in size"),  # 23 are held out
         ("Gathering --eval-every 0 --global-batch-size 7", "whose batches differ in size"),
         ("Gathering --stages 2", "use --strategy ddp"),
-        ("Synchronised", "1 is a SyncBatchNorm"),
     ],
 )
 def test_what_cannot_be_computed_is_refused(command, flags, message):

@@ -38,7 +38,7 @@ def test_an_annotation_for_the_type_checker_spoils_no_other():
         ({"metric": lambda self: 0}, ["metrics()"]),
         ({"optimiser": lambda self: 0, "val_dataset": lambda self: 0}, ["optimizer()", "eval_dataset()"]),
         ({"configure_optimizers": lambda self: 0}, ["optimizer()"]),
-        ({"schedule": lambda self: 0}, ["--schedule or --warmup-steps"]),
+        ({"schedule": lambda self: 0}, ["scheduler()"]),
         ({"metric": lambda self: 0, "metrics": lambda self: 0}, []),
         ({"layer": lambda self: 0, "model": lambda self: [self.layer() for _ in "ab"]}, []),
         ({"tokenize": lambda self: 0, "metric": "accuracy"}, []),
