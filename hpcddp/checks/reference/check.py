@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn.modules import module as hooks
 
@@ -144,7 +145,10 @@ class ReferenceCheck(Check):
         at_risk = engine.tensors("weights") if self._method.writes else []
         saved = {local.key: local.host().clone() for local in at_risk}
         with engine.eval_mode():
-            engine.forward_backward_parts(self._spec.load(step, engine.data_rank))
+            uncached = ModuleState(engine.model.modules())  # what eval mode caches is part of one microbatch's graph
+            restore = torch.compiler.disable(lambda *_: uncached.restore())
+            with self._parallel.root.register_forward_pre_hook(restore, prepend=True):
+                engine.forward_backward_parts(self._spec.load(step, engine.data_rank))
             engine.compute_gradients()
         result = StepResult(engine.loss(), self._gradients())
         modules.restore()

@@ -165,6 +165,8 @@ class PlainModel:
                 self._forward(batch)[0].backward()
             torch_random = not torch.equal(torch_before, torch.get_rng_state())
             other_random = others_before != _other_generators()
+            writes = bool(self._written()) or any(modules.changed())
+            modules.restore()  # what eval mode caches is part of the first pass's graph
             began = time.perf_counter()
             self._forward(batch)[0].backward()  # the first pass also paid for warming up
             seconds = time.perf_counter() - began
@@ -172,7 +174,7 @@ class PlainModel:
             torch_random=torch_random,
             other_random=other_random,
             batch_statistics=has_batch_statistics(self.model),
-            writes=bool(self._written()) or any(modules.changed()),
+            writes=writes or bool(self._written()) or any(modules.changed()),
             seconds_per_sample=seconds / samples,
             bytes_per_sample=sum(saved.values()) / samples,
         )
@@ -189,7 +191,7 @@ class PlainModel:
         """The mean loss, its clipped gradients and what was written: whatever changed, or the keys in `keep`."""
         self.model.zero_grad()
         result = StepResult(0.0, {})
-        count, alone = 0.0, len(batches) == 1
+        count, alone, uncached = 0.0, len(batches) == 1, None
         first_rank = next((index for index, batch in enumerate(batches) if index and batch.new_rank), len(batches))
         rows = sum(batch_rows(batch.inputs, batch.target) for batch in batches)  # for hooks on activations
         # A hook on a parameter sees the gradient of the global batch's mean loss, once.
@@ -197,6 +199,9 @@ class PlainModel:
             for index, batch in enumerate(batches):
                 if batch.new_rank:
                     self.reset(evaluating, nudge)
+                    uncached = ModuleState(self.model.modules()) if evaluating else None
+                elif uncached is not None:
+                    uncached.restore()
                 seed_generators(batch.seed, "reference")
                 torch.default_generator.manual_seed(batch.seed)
                 total, weight = self._forward(batch)
