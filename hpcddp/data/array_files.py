@@ -30,8 +30,8 @@ INFLATED_BYTES_PER_ROW = 64 * 2**10
 class StoredArray:
     """One array of a file. It opens the file afresh in each process, so it survives fork and pickling."""
 
-    def __init__(self, path: str, name: str, flag: str) -> None:
-        """`flag` is the option that gave `name`, for messages."""
+    def __init__(self, path: str, name: str, flag: str, label: str | None = None) -> None:
+        """`flag` is the option that gave `name`, and `label` what to call the array, for messages."""
         self.path = os.path.abspath(path)
         self._label = path
         self._opened: tuple[int, Any] | None = None
@@ -51,9 +51,10 @@ class StoredArray:
                     self.name = _find_dataset(file, name, path, flag)
                     self.conventions = Conventions.of(file[self.name])
                     self.shape, self.dtype = file[self.name].shape or (), file[self.name].dtype
-        self._label = f"'{self.name}' in {path}"
+        self._label = label or f"'{self.name}' in {path}"
         if not self.shape or 0 in self.shape:
             raise UsageError(f"{self} has shape {self.shape}; {flag} must name an array with a row for each sample.")
+        self.in_memory = self.nbytes <= IN_MEMORY_BYTES
         if self._is_npz and self.dtype.hasobject:
             raise UsageError(
                 f"{self} holds pickled Python objects, which are never loaded; save it with .astype(str) or "
@@ -85,9 +86,10 @@ class StoredArray:
             return None
         return self.conventions.scale_factor, self.conventions.add_offset
 
-    @property
-    def in_memory(self) -> bool:
-        return self.nbytes <= IN_MEMORY_BYTES
+    def close(self) -> None:
+        """Give back an HDF5 file's descriptor. The next read opens it again."""
+        if self._opened is not None and isinstance(self._opened[1], h5py.Dataset):
+            self._opened = None
 
     def read(self, start: int, stop: int) -> np.ndarray:
         """Rows `start` to `stop`, each flattened, in the file's dtype."""
@@ -196,12 +198,17 @@ class StoredArray:
 def _is_npz(path: str) -> bool:
     with open(path, "rb") as file:
         head = file.read(8)
+    if path.lower().endswith((".xlsx", ".xls", ".ods")):
+        raise UsageError(f"{path} is a spreadsheet's workbook; save its sheet as CSV.")
     if head.startswith(b"PK"):
         return True
     if h5py.is_hdf5(path):
         return False
     found = "is empty" if not head else "holds a single array" if b"NUMPY" in head else "is neither HDF5 nor .npz"
-    raise UsageError(f"{path} {found}; save inputs and targets together, as with numpy.savez(path, x=..., y=...).")
+    raise UsageError(
+        f"{path} {found}; save inputs and targets together, as with numpy.savez(path, x=..., y=...), or as a table in "
+        "a .csv or .parquet file."
+    )
 
 
 def _find_dataset(file: h5py.File, wanted: str, path: str, flag: str) -> str:

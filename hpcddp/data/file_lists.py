@@ -2,6 +2,7 @@
 
 import glob
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from hpcddp.errors import UsageError
@@ -19,6 +20,7 @@ KINDS = {
     ".bin": "bin",
 }
 COMPRESSIONS = (".gz", ".bz2", ".zst", ".lz4")
+_ARRAYS = (".h5", ".hdf5", ".hdf", ".he5", ".nc", ".npz")
 _COMPRESSIBLE = ("json", "csv", "text")
 # What `datasets` writes beside the data.
 _DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
@@ -34,7 +36,24 @@ def kind_of(path: Path) -> str | None:
 
 
 def find_files(names: str, flag: str) -> list[Path]:
-    """Each file once, in the order given; those of a folder or pattern in the order of their names."""
+    """Files of records, text or tokens: each once, in the order given; those of a folder or pattern by their names."""
+    files = _find(names, flag, lambda path: bool(kind_of(path)) and path.name not in _DESCRIPTIONS, _KNOWN)
+    for path in files:
+        if kind_of(path) is None:
+            raise UsageError(f"the name of {path} does not say its format; {flag} reads {_KNOWN}.")
+    return files
+
+
+def find_array_files(names: str, flag: str) -> list[Path]:
+    """As `find_files`, of arrays and tables. Only in a folder do their names matter."""
+
+    def is_data(path: Path) -> bool:
+        return path.suffix.lower() in _ARRAYS or kind_of(path) in ("csv", "parquet")
+
+    return _find(os.fspath(names), flag, is_data, f"{', '.join(_ARRAYS)}, .csv, .tsv and .parquet from a folder")
+
+
+def _find(names: str, flag: str, is_data: Callable[[Path], bool], known: str) -> list[Path]:
     parts = [names] if os.path.exists(names) else [part.strip() for part in names.split(",") if part.strip()]
     if not parts:
         raise UsageError(f"{flag} is empty; give files, folders or patterns, with commas between them.")
@@ -44,19 +63,17 @@ def find_files(names: str, flag: str) -> list[Path]:
         if not matches:
             raise UsageError(f"{flag} {part} matches no file in {os.getcwd()}; give a path that every node can read.")
         for match in map(Path, matches):
-            for path in _in_folder(match, flag) if match.is_dir() else [match]:
+            found = list(filter(is_data, _in_folder(match))) if match.is_dir() else [match]
+            if not found:
+                raise UsageError(f"{match} holds no data file; {flag} reads {known}.")
+            for path in found:
                 if not path.is_file():
                     raise UsageError(f"{path} is a pipe, device or broken link; save the data to a file for {flag}.")
-                if kind_of(path) is None:
-                    raise UsageError(f"the name of {path} does not say its format; {flag} reads {_KNOWN}.")
                 files.setdefault(path.resolve(), path)
     return list(files.values())
 
 
-def _in_folder(folder: Path, flag: str) -> list[Path]:
+def _in_folder(folder: Path) -> list[Path]:
     # glob leaves out hidden files and folders, such as an editor's copies.
     everything = map(Path, sorted(glob.glob(os.path.join(glob.escape(str(folder)), "**"), recursive=True)))
-    files = [path for path in everything if kind_of(path) and not path.is_dir() and path.name not in _DESCRIPTIONS]
-    if not files:
-        raise UsageError(f"{folder} holds no data file; {flag} reads {_KNOWN}.")
-    return files
+    return [path for path in everything if not path.is_dir()]

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import h5py
 import numpy as np
 
-from hpcddp.data.array_files import StoredArray
+from hpcddp.data.joined_arrays import JoinedArray
 from hpcddp.errors import UsageError, name_some
 
 Task = Literal["auto", "classification", "regression"]
@@ -23,9 +23,9 @@ class Labels:
     """Each row's index into `classes`."""
 
 
-def read_labels(targets: StoredArray, task: Task) -> Labels | None:
+def read_labels(targets: JoinedArray, task: Task) -> Labels | None:
     """The classes in `targets`, or None where it holds quantities for a regression."""
-    is_text = targets.dtype.kind == "U" or h5py.check_string_dtype(targets.dtype) is not None
+    is_text = _is_text(targets)
     if not is_text and targets.dtype.kind not in "biuf":
         raise UsageError(f"{targets} has dtype {targets.dtype}; save the targets as real numbers or as strings.")
     if is_text and task == "regression":
@@ -55,7 +55,23 @@ def read_labels(targets: StoredArray, task: Task) -> Labels | None:
     return labels
 
 
-def require_finite(array: StoredArray, start: int, block: np.ndarray, limit: float = np.inf) -> None:
+def read_known_labels(targets: JoinedArray, known: Labels) -> Labels:
+    """Other rows' classes, numbered as in `known`."""
+    own = _from_one_hot(targets) if targets.columns > 1 else _from_column(targets, _is_text(targets))
+    numbers = {name: number for number, name in enumerate(known.classes)}
+    if unknown := [name for name in own.classes if name not in numbers]:
+        raise UsageError(
+            f"{targets} has labels that --data lacks ({name_some(unknown)}), so the model has no output for them; "
+            "remove those rows."
+        )
+    return Labels(known.classes, np.array([numbers[name] for name in own.classes], known.codes.dtype)[own.codes])
+
+
+def _is_text(targets: JoinedArray) -> bool:
+    return targets.dtype.kind == "U" or h5py.check_string_dtype(targets.dtype) is not None
+
+
+def require_finite(array: JoinedArray, start: int, block: np.ndarray, limit: float = np.inf) -> None:
     """Refuses NaN, infinity and magnitudes over `limit` in `block`, whose first row is row `start` of `array`."""
     if block.dtype.kind != "f":
         return
@@ -64,13 +80,14 @@ def require_finite(array: StoredArray, start: int, block: np.ndarray, limit: flo
         row, column = np.argwhere(~good)[0]
         value = block[row, column]
         cause = "too large for float32" if np.isfinite(value) else "not finite"
+        part, row = array.locate(start + row)
         raise UsageError(
-            f"{array} has {value} at row {start + row}, column {column} (counting from 0), which is {cause}; "
+            f"{part} has {value} at row {row}, column {column} (counting from 0), which is {cause}; "
             "remove the row or replace the value."
         )
 
 
-def _holds_quantities(targets: StoredArray) -> bool:
+def _holds_quantities(targets: JoinedArray) -> bool:
     """Whether any value rules out labels: a fraction, or in rows of several values anything but 0 and 1."""
     for start, block in targets.blocks():
         require_finite(targets, start, block)
@@ -87,15 +104,16 @@ def _numbered_like_classes(labels: Labels) -> bool:
     return count == 2 or (consecutive and count <= min(MOST_GUESSED_CLASSES, len(labels.codes) // 2))
 
 
-def _from_one_hot(targets: StoredArray) -> Labels:
+def _from_one_hot(targets: JoinedArray) -> Labels:
     codes = np.empty(len(targets), np.min_scalar_type(targets.columns))
     for start, block in targets.blocks():
         require_finite(targets, start, block)
         wrong = ((block == 1).sum(axis=1) != 1) | ((block != 0).sum(axis=1) != 1)
         if wrong.any():
             row = int(wrong.argmax())
+            part, number = targets.locate(start + row)
             raise UsageError(
-                f"{targets} is not one-hot: row {start + row} (counting from 0) is "
+                f"{part} is not one-hot: row {number} (counting from 0) is "
                 f"[{name_some(block[row].tolist(), 12)}]; give each row a single 1, or fit the columns as numbers "
                 "with --task regression."
             )
@@ -103,7 +121,7 @@ def _from_one_hot(targets: StoredArray) -> Labels:
     return Labels(list(range(targets.columns)), codes)
 
 
-def _from_column(targets: StoredArray, is_text: bool) -> Labels:
+def _from_column(targets: JoinedArray, is_text: bool) -> Labels:
     seen: dict[Any, int] = {}
     codes = np.empty(len(targets), np.uint16)
     for start, block in targets.blocks():
@@ -111,8 +129,8 @@ def _from_column(targets: StoredArray, is_text: bool) -> Labels:
         values, first_rows, inverse = np.unique(block[:, 0], return_index=True, return_inverse=True)
         names = [_plain(value) for value in values.tolist()]
         if "" in names:
-            row = start + first_rows[names.index("")]
-            raise UsageError(f"{targets} has an empty label at row {row} (counting from 0); label or remove the row.")
+            part, row = targets.locate(start + first_rows[names.index("")])
+            raise UsageError(f"{part} has an empty label at row {row} (counting from 0); label or remove the row.")
         numbers = np.array([seen.setdefault(name, len(seen)) for name in names])
         if len(seen) > MOST_CLASSES:
             fix = "save numbers with .astype(float)" if is_text else "for quantities use --task regression"

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hpcddp.errors import UsageError
 
+FLOAT32_MAX = float(np.finfo(np.float32).max)
 # A column is centred before the cast if float32's steps at its mean are more than this many deviations.
 COARSEST_STEP = 0.01
 # Where the nearest float32 is further than this many deviations from the mean, the remainder is kept too.

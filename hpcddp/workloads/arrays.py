@@ -1,4 +1,4 @@
-"""A classifier or regressor for the arrays in an HDF5 or .npz file."""
+"""A classifier or regressor for the rows of HDF5, .npz, CSV and Parquet files."""
 
 import json
 import logging
@@ -10,7 +10,9 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from hpcddp.data.arrays import IndexedDataset, Table
+from hpcddp.data.arrays import Rows, SplitTable, Table
+from hpcddp.data.file_lists import find_array_files
+from hpcddp.data.holdout import Holdout
 from hpcddp.data.scaling import Scale
 from hpcddp.errors import UsageError, counted, name_some
 
@@ -19,11 +21,14 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Arrays:
-    """A multilayer perceptron that classifies or regresses the rows of an HDF5 or .npz file."""
+    """A multilayer perceptron that classifies or regresses the rows of HDF5, .npz, CSV or Parquet files."""
 
-    data: str = field(metadata={"help": "an HDF5 or .npz file, of any size"})
-    inputs: str = field(default="x", metadata={"help": "name or path of the input array in the file"})
-    targets: str = field(default="y", metadata={"help": "name or path of the target array in the file"})
+    data: str = field(metadata={"help": "HDF5, .npz, CSV or Parquet files, folders or patterns, with commas"})
+    inputs: str = field(
+        default="x",
+        metadata={"help": "the input array; for a table, columns or patterns with commas, !NAME for not, x for all"},
+    )
+    targets: str = field(default="y", metadata={"help": "the target array; for a table, columns with commas"})
     task: Literal["auto", "classification", "regression"] = field(
         default="auto", metadata={"help": "what the targets are; auto stops where they could be either"}
     )
@@ -36,6 +41,7 @@ class Arrays:
     sparse: bool = field(
         default=False, metadata={"help": "read what was never written to an HDF5 array as its fill value"}
     )
+    eval_data: str | None = field(default=None, metadata={"help": "held-out files, in place of a part of --data"})
 
     def __post_init__(self) -> None:
         for flag, value in (("--width", self.width), ("--depth", self.depth)):
@@ -43,20 +49,23 @@ class Arrays:
                 raise UsageError(f"{flag} {value} is too small; use 1 or more.")
         for flag, name in (("--inputs", self.inputs), ("--targets", self.targets)):
             if not name:
-                raise UsageError(f"{flag} is empty; give the name of an array in {self.data}.")
+                raise UsageError(f"{flag} is empty; give the name of an array or a column in {self.data}.")
         if self.task not in ("auto", "classification", "regression"):
             raise UsageError(f"--task {self.task} is unknown; use auto, classification or regression.")
         if self.holdout is not None and not 0 <= self.holdout < 1:
             raise UsageError(
                 f"--holdout {self.holdout} is not a fraction; use at least 0 and less than 1, such as 0.2."
             )
+        if self.holdout and self.eval_data is not None:
+            raise UsageError("--holdout and --eval-data both say what to evaluate on; drop one.")
 
     def prepare(self) -> None:
-        """Makes the node's uncompressed copy, where the file needs one, and says how the file was understood."""
+        """Makes the node's uncompressed copy, where a file needs one, and says how the files were understood."""
         table = self._table
-        table.check_written(in_memory=False)
+        for each in filter(None, (table, self._eval_table)):
+            each.check_written(in_memory=False)
+            each.warn_of_blank_ends()
         for array in (table.inputs, table.targets):
-            array.read(0, 1)
             if array.packing:
                 log.warning(
                     "%s is packed, with scale_factor %g and add_offset %g. That does not change what is learned, but "
@@ -64,19 +73,19 @@ class Arrays:
                     array,
                     *array.packing,
                 )
-        table.warn_of_blank_end()
         if table.labels:
             task = f"classification into {len(table.labels.classes):,} classes ({name_some(table.labels.classes)})"
         else:
             task = f"regression on {counted(table.targets.columns, 'target')}"
-        rows, features = counted(table.split.rows, "row"), counted(table.inputs.columns, "feature")
-        log.info("%s: %s of %s, %s held out; %s", self.data, rows, features, f"{table.split.held:,}", task)
+        rows, features = counted(len(table.inputs), "row"), counted(table.inputs.columns, "feature")
+        held = f"{len(self.eval_dataset() or ()):,} {'more ' if self._eval_table else ''}held out"
+        log.info("%s: %s of %s, %s; %s", self.data, rows, features, held, task)
 
     def model(self) -> nn.Sequential:
         table = self._table
         # Scaling shares a layer with a Linear, so that no pipeline stage can be left without parameters.
         first = _named(
-            standardize=Standardize(table.input_scale),
+            standardize=Standardize(self._split.input_scale),
             linear=nn.Linear(table.inputs.columns, self.width),
             relu=nn.ReLU(),
         )
@@ -89,20 +98,21 @@ class Arrays:
             names = json.dumps(table.labels.classes).encode()
             last.register_buffer("classes", torch.tensor(list(names), dtype=torch.uint8))
         else:
-            last = _named(linear=nn.Linear(self.width, table.targets.columns), restore=Restore(table.target_scale))
+            restore = Restore(self._split.target_scale)
+            last = _named(linear=nn.Linear(self.width, table.targets.columns), restore=restore)
         return _named(input=first, **hidden, output=last)
 
-    def dataset(self) -> IndexedDataset:
-        return IndexedDataset(self._table, held_out=False)
+    def dataset(self) -> Rows:
+        return Rows(self._split, held_out=False)
 
-    def eval_dataset(self) -> IndexedDataset | None:
-        return IndexedDataset(self._table, held_out=True) if self._table.split.held else None
+    def eval_dataset(self) -> Rows | None:
+        return Rows(self._split, True, self._eval_table) if self._eval_table or self._split.split.held else None
 
     def loss(self, output: Tensor, target: Tensor) -> Tensor:
         if self._table.labels:
             return nn.functional.cross_entropy(output, target)
         # In standard deviations, so that one learning rate suits targets in any unit.
-        return ((output - target) / self._table.target_scale.std.to(output.device)).square().mean()
+        return ((output - target) / self._split.target_scale.std.to(output.device)).square().mean()
 
     def metrics(self, output: Tensor, target: Tensor) -> dict[str, Tensor]:
         if self._table.labels:
@@ -111,8 +121,25 @@ class Arrays:
         return {"mean_absolute_error": (output - target).abs().mean() * abs(scale_factor)}
 
     @cached_property
+    def hpcddp_holdout(self) -> Holdout:
+        """Which rows are held out, as checkpoints record it."""
+        return Holdout()
+
+    @cached_property
     def _table(self) -> Table:
-        return Table(self.data, self.inputs, self.targets, self.task, self.holdout, self.sparse)
+        files = self.hpcddp_holdout.order(find_array_files(self.data, "--data"))
+        return Table(files, self.inputs, self.targets, self.task, self.sparse)
+
+    @cached_property
+    def _eval_table(self) -> Table | None:
+        if self.eval_data is None:
+            return None
+        files = find_array_files(self.eval_data, "--eval-data")
+        return Table(files, self.inputs, self.targets, self.task, self.sparse, like=self._table)
+
+    @cached_property
+    def _split(self) -> SplitTable:
+        return SplitTable(self._table, self.holdout if self.eval_data is None else 0, self.hpcddp_holdout)
 
 
 class Scaling(nn.Module):

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, default_collate
 
 from hpcddp.data import array_files
-from hpcddp.data.arrays import Split
+from hpcddp.data.holdout import Split
 from hpcddp.errors import UsageError
 from hpcddp.workloads.arrays import Arrays
 
@@ -187,15 +187,14 @@ def test_a_damaged_chunk_is_refused_by_row(large):
 
 
 def test_other_files_are_refused():
-    Path("table.csv").write_text("a,b\n1,2\n")
+    Path("table.dat").write_text("a,b\n1,2\n")
     Path("empty.h5").touch()
     np.save("one.npy", X)
     with h5py.File(hdf5(y=Y), "r+") as file:
         file.create_dataset("x", X.shape, "f4")
     messages = {
-        "absent.h5": "No such file",
-        ".": "Is a directory",
-        "table.csv": "neither HDF5 nor .npz",
+        "absent.h5": "matches no file",
+        "table.dat": "neither HDF5 nor .npz",
         "empty.h5": "is empty",
         "one.npy": "single array",
         "data.h5": "never written",

@@ -9,9 +9,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from hpcddp.data.arrays import Split
 from hpcddp.data.cache import cached, content_digest
 from hpcddp.data.file_lists import find_files, kind_of
+from hpcddp.data.holdout import Split
 from hpcddp.data.packing import RecordMasks, TokenRows, write_rows
 from hpcddp.data.token_shards import read_shard
 from hpcddp.data.token_store import WINDOW, TokenStore, TokenWriter
