@@ -24,6 +24,7 @@ from hpcddp.errors import UsageError, counted
 from hpcddp.launch.job import Job
 from hpcddp.launch.logs import log
 from hpcddp.mesh import Mesh
+from hpcddp.workloads.loading import method
 from hpcddp.world import World
 
 Samples = IndexedDataset | Stream
@@ -94,7 +95,8 @@ class RunPlan:
             world,
             self.build_model,
             replace(self.config, microbatches=self.microbatches),
-            loss=self.workload.loss,
+            loss=self.method("loss"),
+            train_step=self.method("train_step"),
             optimizer=self.build_optimizer,
             layers=self.method("layers"),
             tensor_plan=self.method("tensor_plan"),
@@ -114,12 +116,6 @@ class _StreamPosition(FurtherState):
     def restore(self, saved: SavedValues | None) -> None:
         assert saved is not None, "resume.check_data refuses a checkpoint of a data set"
         self.loader.load_state_dict(saved.of_data_rank(self.data_rank))
-
-
-def method(workload: Any, name: str) -> Callable[..., Any] | None:
-    """An optional method. A field of the same name, such as a number of `layers`, is not one."""
-    found = getattr(workload, name, None)
-    return found if callable(found) else None
 
 
 def load_samples(workload: Any, seed: int) -> Samples:
