@@ -325,3 +325,8 @@ def forward_keywords() -> dict[str, Any]:
     while frame is not None and frame.f_globals.get("__name__") != nn.Module.__module__:
         frame = frame.f_back
     return {} if frame is None else dict(frame.f_locals["kwargs"])
+
+
+def start_fsdp(root: Any) -> None:
+    """Make this unit FSDP's root, which would otherwise be whichever is called first."""
+    root._get_fsdp_state()._lazy_init()
