@@ -13,6 +13,7 @@ from hpcddp.backends import mpi_group
 from hpcddp.backends.base import Backend
 from hpcddp.backends.group import Group
 from hpcddp.launch.channel import Channel
+from hpcddp.tensors.host import is_plain_memory
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _USERS_THRESHOLDS = {"MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"}
@@ -20,7 +21,7 @@ _USERS_THRESHOLDS = {"MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"}
 
 class CpuBackend(Backend):
     device = torch.device("cpu")
-    overlaps_reduction = False  # the same core would do both
+    overlaps_reduction = False  # over MPI, the buckets do that themselves
 
     def open(self, transport: str, deterministic: bool) -> None:
         over_mpi = self.job.channel.name == "mpi"
@@ -47,19 +48,28 @@ class _HostGroup(Group):
     def __init__(self, ranks: Sequence[int], channel: Channel, process_group: Any) -> None:
         super().__init__(ranks, channel.rank, process_group)
         self._channel = channel
+        if isinstance(process_group, mpi_group.MpiGroup):
+            self.collectives = process_group.collectives
 
     def all_reduce(self, tensors: Sequence[Tensor], op: str = "sum") -> None:
         few_doubles = len(tensors) == 1 and tensors[0].dtype == torch.float64 and tensors[0].numel() < 16
         if op == "sum" and few_doubles and self.size == self._channel.size:
             array = tensors[0].detach().numpy()
-            array[...] = self._channel.sum(
-                array.copy()
-            )  # a step's totals, at a fraction of the process group's latency
+            array[...] = self._channel.sum(array)  # a step's totals, at a fraction of the process group's latency
+        elif self.collectives is not None and all(map(is_plain_memory, tensors)):
+            for tensor in tensors:
+                self.collectives.all_reduce(tensor.detach().view(-1), op.upper())
         else:
             super().all_reduce(tensors, op)
 
     def all_reduce_scaled(self, tensor: Tensor, scale: Tensor | float) -> None:
-        if isinstance(self.process_group, mpi_group.MpiGroup):
-            self.process_group.collectives.all_reduce(tensor, "SUM", float(scale))  # scales each slice while in cache
+        if self.collectives is not None:
+            self.collectives.all_reduce(tensor, "SUM", float(scale))  # scales each slice while in cache
         else:
             super().all_reduce_scaled(tensor, scale)
+
+    def broadcast(self, tensors: Sequence[Tensor], sources: Sequence[int]) -> None:
+        if self.collectives is not None and all(map(is_plain_memory, tensors)):
+            self.collectives.broadcast(tensors, [self.ranks.index(source) for source in sources])
+        else:
+            super().broadcast(tensors, sources)

@@ -8,11 +8,14 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import all_reduce  # by name: a check on the user's loss replaces `dist.all_reduce`
 
+from hpcddp.backends.mpi_collectives import Collectives
 from hpcddp.compat import all_gather_single, reduce_scatter_single
 
 
 class Group:
     """This rank's group, on a torch process group. Every member must make each call."""
+
+    collectives: Collectives | None = None  # where hpcddp's own ring over MPI carries the group
 
     def __init__(self, ranks: Sequence[int], rank: int, process_group: Any) -> None:
         self.ranks, self.size, self.index = ranks, len(ranks), ranks.index(rank)
@@ -34,6 +37,12 @@ class Group:
         """Sum a flat tensor in place, and multiply it by `scale`."""
         self.all_reduce([tensor])
         tensor.mul_(scale)
+
+    def broadcast(self, tensors: Sequence[Tensor], sources: Sequence[int]) -> None:
+        """Fill each tensor from its source, which is a rank of the job."""
+        sending = [dist.broadcast(*pair, self.process_group, async_op=True) for pair in zip(tensors, sources)]
+        for work in sending:
+            work.wait()
 
     def all_gather(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """For each tensor, all members' joined along the first dimension."""

@@ -117,8 +117,7 @@ class MpiGroup(dist.ProcessGroup):
 
     def broadcast(self, tensors: Any, opts: Any) -> _Work:  # type: ignore[override]
         with _filling(*tensors) as flats:
-            for flat in flats:
-                self.collectives.broadcast(flat, opts.rootRank)
+            self.collectives.broadcast(flats, [opts.rootRank] * len(flats))
         return _Work(tensors)
 
     def barrier(self, opts: Any = None) -> _Work:

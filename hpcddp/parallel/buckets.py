@@ -1,66 +1,158 @@
-"""Summing gradients in flat buffers, in an order that is the same at every step."""
+"""Summing gradients as if they lay end to end, in an order that is the same at every step."""
 
-from collections.abc import Collection, Iterable
+import itertools
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from hpcddp.backends.group import Group
+from hpcddp.backends.mpi_collectives import RING_BYTES_PER_RANK, Cuts, cut_blocks
 from hpcddp.mesh import DATA, as_peers
 from hpcddp.parallel.model import ParallelModel
 from hpcddp.tensors.gradient_hooks import InternalHook
 
+_LARGE_BYTES = 1 << 18  # a smaller gradient is cheaper to copy than to send by itself
+
+
+@dataclass
+class Segment:
+    """Neighbouring small gradients in one buffer, or one large gradient wherever backward has put it."""
+
+    names: list[str]
+    length: int
+    buffer: Tensor | None
+
+    def flat(self, gradient_of: Callable[[str], Tensor]) -> Tensor:
+        """Its elements, in the order of memory."""
+        if self.buffer is not None:
+            return self.buffer
+        return gradient_of(self.names[0]).as_strided((self.length,), (1,))
+
+
+@dataclass
+class Row:
+    """The segments of one type, and the ring's blocks over them if it is the ring that sums them."""
+
+    segments: list[Segment]
+    blocks: list[Cuts]
+
+
+class _Arrival(InternalHook):
+    def __init__(self, bucket: "Bucket", name: str) -> None:
+        self._bucket, self._name = bucket, name
+
+    def __call__(self, value: Tensor | None) -> None:
+        (self._bucket.on_arrival or self._bucket.place)(self._name)
+
 
 class Bucket:
-    """The gradients that one group sums. Each moves in as backward produces it, so none is held twice."""
+    """The gradients that one group sums. Each is placed as backward produces it, so none is held twice."""
 
     def __init__(self, parameters: dict[str, Tensor], group: Group) -> None:
-        self._parameters, self._group = parameters, group
-        self._views: dict[str, Tensor] = {}
-        self._buffers: list[Tensor] = []
+        self.parameters, self.group = parameters, group
+        self.rows: list[Row] = []
+        self.on_arrival: Callable[[str], None] | None = None  # is called in place of `place`
+        self._strides: dict[str, tuple[int, ...]] = {}  # of every member
+        self._views: dict[str, Tensor] = {}  # of the members that are in a buffer
+        self._owners: dict[int, str] = {}  # of the memory that the others' gradients have had in this step
         self._admit([name for name, parameter in parameters.items() if parameter.requires_grad])
 
     def _admit(self, names: Collection[str]) -> None:
-        members = {name: value for name, value in self._parameters.items() if name in names or name in self._views}
-        self._buffers = []
+        known = {*names, *self._strides}
+        members = {name: value for name, value in self.parameters.items() if name in known}
+        for name, parameter in members.items():
+            if name not in self._strides and parameter.requires_grad:
+                parameter.register_post_accumulate_grad_hook(_Arrival(self, name))
+            # A fused optimizer pairs a weight with its gradient by place in memory, so both need one layout.
+            self._strides[name] = torch.empty_like(parameter, device="meta").stride()
+        self.rows = []
         for dtype in dict.fromkeys(parameter.dtype for parameter in members.values()):
-            alike = {name: parameter for name, parameter in members.items() if parameter.dtype == dtype}
-            sizes = [parameter.numel() for parameter in alike.values()]
-            self._buffers.append(torch.zeros(sum(sizes), dtype=dtype, device=next(iter(alike.values())).device))
-            for (name, parameter), part in zip(alike.items(), self._buffers[-1].split(sizes)):
-                if name not in self._views and parameter.requires_grad:
-                    parameter.register_post_accumulate_grad_hook(InternalHook(self._move_in, name))
-                # A fused optimizer pairs a weight with its gradient by place in memory, so both need one layout.
-                strides = torch.empty_like(parameter, device="meta").stride()
-                self._views[name] = part.as_strided(parameter.shape, strides)
+            alike = [name for name, parameter in members.items() if parameter.dtype == dtype]
+            segments: list[Segment] = []
+            for stays, run in itertools.groupby(alike, self._stays):
+                if stays:
+                    segments += [Segment([name], members[name].numel(), None) for name in run]
+                else:
+                    segments.append(self._buffered(list(run)))
+            lengths, size = [segment.length for segment in segments], self.group.size
+            ring = self.group.collectives and size > 1 and sum(lengths) * dtype.itemsize >= RING_BYTES_PER_RANK * size
+            self.rows.append(Row(segments, cut_blocks(lengths, dtype.itemsize, size) if ring else []))
 
-    def _move_in(self, name: str, parameter: Tensor) -> None:
-        view, gradient = self._views[name], parameter.grad
-        if gradient is not view and gradient is not None:
-            if gradient.is_sparse:
-                view.zero_().add_(gradient)
-            else:
-                view.copy_(gradient)
-            parameter.grad = view
+    def _stays(self, name: str) -> bool:
+        """Other libraries' order of summation follows the buffer, so there all gradients move into one."""
+        if self.group.size > 1 and self.group.collectives is None:
+            return False
+        return self.parameters[name].nbytes >= max(_LARGE_BYTES, RING_BYTES_PER_RANK * self.group.size)
+
+    def _buffered(self, names: list[str]) -> Segment:
+        sizes, first = [self.parameters[name].numel() for name in names], self.parameters[names[0]]
+        buffer = torch.zeros(sum(sizes), dtype=first.dtype, device=first.device)
+        for name, part in zip(names, buffer.split(sizes)):
+            self._views[name] = part.as_strided(self.parameters[name].shape, self._strides[name])
+        return Segment(names, len(buffer), buffer)
+
+    def place(self, name: str) -> Tensor | None:
+        """Make a member's gradient, if it has one, a dense tensor that can be summed in place."""
+        parameter, home = self.parameters[name], self._views.get(name)
+        gradient = parameter.grad
+        if gradient is home or gradient is None:
+            return gradient
+        if home is None:
+            if self._is_own(name, gradient):
+                return gradient
+            home = torch.empty_like(parameter)
+        if gradient.is_sparse:
+            home.zero_().add_(gradient)
+        else:
+            home.copy_(gradient)
+        parameter.grad = home
+        return home
+
+    def _is_own(self, name: str, gradient: Tensor) -> bool:
+        """Autograd may give two parameters views of one tensor."""
+        if gradient.is_sparse or gradient.requires_grad or gradient.is_conj() or gradient.is_neg():
+            return False
+        if gradient.stride() != self._strides[name] or gradient.untyped_storage().nbytes() != gradient.nbytes:
+            return False
+        return self._owners.setdefault(gradient.data_ptr(), name) == name
+
+    def gradient_or_zeros(self, name: str) -> Tensor:
+        """What this rank adds to the sum."""
+        gradient = self.place(name)
+        if gradient is not None:
+            return gradient
+        parameter = self.parameters[name]
+        return self._views[name].zero_() if name in self._views else torch.zeros_like(parameter)
+
+    def is_buffered(self, name: str) -> bool:
+        return name in self._views
+
+    def forget_addresses(self) -> None:
+        """Call once a step."""
+        self._owners.clear()
 
     def as_expected(self) -> bool:
         """Whether exactly the members have gradients: none went unused, and no other was unfrozen."""
-        return all((value.grad is not None) == (name in self._views) for name, value in self._parameters.items())
+        return all((value.grad is not None) == (name in self._strides) for name, value in self.parameters.items())
 
     def reduce(self, scale: Tensor | float, used: Collection[str] | None = None) -> None:
         """`used` names the parameters with a gradient on some rank. None says that all were as expected."""
-        unfrozen = {name for name in self._parameters if name in used and name not in self._views} if used else ()
+        unfrozen = {name for name in self.parameters if name in used and name not in self._strides} if used else ()
         if unfrozen:
             self._admit(unfrozen)
-        for name, view in self._views.items():
-            parameter = self._parameters[name]
-            if parameter.grad is None:
-                view.zero_()
-                parameter.grad = view if used is None or name in used else None
+        gradients = {name: self.gradient_or_zeros(name) for name in self._strides}
+        for name in gradients.keys() & used if used else ():
+            self.parameters[name].grad = gradients[name]
+        self.forget_addresses()
+        for row in self.rows:
+            flats = [segment.flat(gradients.__getitem__) for segment in row.segments]
+            if row.blocks and self.group.collectives is not None:
+                self.group.collectives.all_reduce_blocks(flats, row.blocks, "SUM", float(scale))
             else:
-                self._move_in(name, parameter)
-        for buffer in self._buffers:
-            self._group.all_reduce_scaled(buffer, scale)
+                for flat in flats:
+                    self.group.all_reduce_scaled(flat, scale)
 
 
 def make_buckets(model: ParallelModel, names: Iterable[str], axes: tuple[str, ...] = DATA) -> list[Bucket]:

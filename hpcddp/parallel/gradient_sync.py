@@ -27,6 +27,13 @@ class GradientSync:
         """The context of one microbatch's forward and backward."""
         return nullcontext()
 
+    def last_backward(self) -> AbstractContextManager[Any]:
+        """The context of a backward pass after which nothing reads or adds to the gradients until `reduce`."""
+        return nullcontext()
+
+    def discard(self) -> None:
+        """The gradients are being cleared, perhaps without having been reduced."""
+
     def reduce(self, divisor: Tensor | float) -> None:
         """Leave each gradient as the sum over the data ranks, divided. One that no rank has stays None."""
         raise NotImplementedError

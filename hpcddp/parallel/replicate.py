@@ -1,5 +1,6 @@
 """Data parallelism in which every data rank holds the same weights, and all-reduces their gradients."""
 
+import time
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -12,6 +13,7 @@ from hpcddp.mesh import DATA
 from hpcddp.parallel.buckets import make_buckets
 from hpcddp.parallel.gradient_sync import GradientSync
 from hpcddp.parallel.model import ParallelModel
+from hpcddp.parallel.overlap import overlap_for
 from hpcddp.parallel.sparse import sparse_weights
 
 
@@ -25,18 +27,31 @@ def replicate(model: ParallelModel) -> GradientSync:
 
 
 class BucketAllReduce(GradientSync):
-    """After backward, in one flat buffer for each type."""
+    """After backward, or over a slow link during it, with the same bits."""
 
     def __init__(self, model: ParallelModel) -> None:
         super().__init__(model)
         self._buckets = make_buckets(model, model.parameters)
+        self._overlap = overlap_for(model, self._buckets)
+
+    def last_backward(self) -> AbstractContextManager[Any]:
+        return nullcontext() if self._overlap is None else self._overlap.backward()
+
+    def discard(self) -> None:
+        if self._overlap is not None:
+            self._overlap.discard()
 
     def reduce(self, divisor: Tensor | float) -> None:
+        if self._overlap is not None and self._overlap.under_way:
+            return self._overlap.finish(float(1 / divisor), self.used_anywhere)
         used = None
         if self.model.channel.any(not all(bucket.as_expected() for bucket in self._buckets)):
             used = self.used_anywhere(name for name, value in self.model.parameters.items() if value.grad is not None)
+        began = time.perf_counter()
         for bucket in self._buckets:
             bucket.reduce(1 / divisor, used)
+        if self._overlap is not None and not self._overlap.may_pay(time.perf_counter() - began):
+            self._overlap = None
 
 
 class TorchDdp(GradientSync):
