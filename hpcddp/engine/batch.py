@@ -59,6 +59,7 @@ class StepBatch:
         self.by_hand = by_hand  # the user's train_step has run the model and the loss
         self.earlier = 0  # the microbatches of this step's earlier updates
         self.stepped: list[str] = []  # the optimizers that have applied these gradients
+        self.stepping: str | None = None  # the name that `step` was last given
         self.logged: Sums = {}
         self._counted = False
         self.microbatches: list[Batch] = []

@@ -110,6 +110,7 @@ class Engine:
                 self._begin_update()
                 self.batch.hooked = self.batch.hooked | (update.members or set())
             update.clip(self.batch, chosen)
+            self.batch.stepping = name
             self.batch.stepped += [stepper.name for stepper in chosen]
             self.parallel.job.progress.mark("optimizer step")
             if not backend.lazy:

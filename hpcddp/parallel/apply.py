@@ -11,6 +11,7 @@ from hpcddp.config.settings import EngineConfig
 from hpcddp.errors import UsageError
 from hpcddp.mesh import Mesh
 from hpcddp.parallel import validate
+from hpcddp.parallel.blocks import Chain
 from hpcddp.parallel.build import ModelFactory, build_model
 from hpcddp.parallel.gradient_sync import GradientSync
 from hpcddp.parallel.memory import check_memory
@@ -92,6 +93,8 @@ def split_model(
         if sharded:
             from hpcddp.parallel.fsdp import shard
 
+            if own_step and isinstance(module, nn.ModuleDict | nn.ModuleList):  # which FSDP takes for no root
+                model.root = Chain(module)
             shard(model)
         allocate_weights(model)
         weights.read_into(model.weights())

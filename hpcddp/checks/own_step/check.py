@@ -1,0 +1,236 @@
+"""The reference check of a train_step or of several optimizers: rank 0 takes the same step on the global batch."""
+
+import copy
+import math
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from hpcddp.checks.base import Check, CheckOutcome
+from hpcddp.checks.engine_subject import EngineSubject
+from hpcddp.checks.own_step.plain import CannotFollow, PlainSteps, TakenUpdate, result_of
+from hpcddp.checks.own_step.surroundings import Surroundings
+from hpcddp.checks.reference import diagnosis, sizing
+from hpcddp.checks.reference.comparison import Comparison, Mismatch
+from hpcddp.checks.reference.judge import TrainingSpec
+from hpcddp.checks.reference.one_process import OneProcess
+from hpcddp.checks.reference.plain import has_batch_statistics
+from hpcddp.config.settings import CheckConfig
+from hpcddp.engine.engine import Engine
+from hpcddp.engine.learning_rates import find_schedulers
+from hpcddp.engine.update import Stepper
+from hpcddp.errors import name_some
+from hpcddp.parallel.data_ranks import alone
+from hpcddp.parallel.optimizer import is_torch_class, make_optimizers
+from hpcddp.parallel.sync_batch_norm import synchronise
+from hpcddp.tensors.digests import digests_of
+from hpcddp.tensors.nested import map_leaves
+from hpcddp.tensors.objects import to_bytes
+from hpcddp.tensors.placement import group_settings
+from hpcddp.tensors.transfer import gather_whole
+
+Method = Callable[[Any, str], Callable[..., Any] | None]  # a workload's, by name
+_SPLIT_DEPENDENT = "Samples may also affect each other, or weigh unequally in a mean: then give (sum, count)."
+
+
+def needs_own_reference(engine: Engine) -> bool:
+    """Whether a step is more than one loss and one optimizer."""
+    return engine.parallel.own_step or bool(engine.update.optimizer.name)
+
+
+@dataclass
+class _OptimizerStart:
+    """One of the run's optimizers before the step."""
+
+    state: dict[str, dict[str, Any]]  # by parameter
+    groups: list[dict[str, Any]]
+    schedulers: list[Any]
+    shared: dict[Any, Any]
+    further: dict[str, Any]
+
+    def load(self, optimizer: Optimizer, parameters: dict[str, nn.Parameter]) -> None:
+        start = copy.deepcopy(self)
+        optimizer.state.clear()
+        if start.further:
+            optimizer.load_state_dict(optimizer.state_dict() | start.further)
+        optimizer.state.update(start.shared | {parameters[name]: state for name, state in start.state.items()})
+        for group, settings in zip(optimizer.param_groups, start.groups):
+            group.update(settings)
+        for scheduler, state in zip(find_schedulers(optimizer), start.schedulers):
+            scheduler.load_state_dict(state)
+
+
+@dataclass
+class _Step:
+    number: int
+    before: dict[str, Tensor]
+    optimizers: dict[str, _OptimizerStart]
+    attributes: dict[str, Any]  # the workload's
+    own_states: bool  # the ranks' workloads have different states
+    updates: list[TakenUpdate] = field(default_factory=list)
+
+
+class OwnStepReference(Check):
+    """The reference runs a copy of the workload, so that what its methods count or keep stays out of the run."""
+
+    name = "reference"
+    claim = "equal to plain PyTorch's, within rounding"
+    in_budget = False
+
+    def __init__(
+        self, subject: EngineSubject, config: CheckConfig, spec: TrainingSpec, workload: Any, method: Method
+    ) -> None:
+        super().__init__(subject, config)
+        self._engine, self._job, self._spec = subject.engine, subject.job, spec
+        self._workload, self._method = workload, method
+        self._remaining = spec.options.reference
+        self._one_process, self._surroundings = OneProcess(), Surroundings(subject.engine)
+        self._step: _Step | None = None
+        self._plain: PlainSteps  # on rank 0
+        free, weight_bytes = sizing.free_memory(self._job), 4 * sum(map(math.prod, subject.names.shapes.values()))
+        self._job.channel.on_root(lambda: sizing.check_weights_fit(weight_bytes, free))
+        self._job.channel.on_root(self._build)
+
+    @contextmanager
+    def _on_its_own(self) -> Iterator[None]:
+        """The run goes on in this process, with the generators and the workload's state that it had."""
+        python, numpy = random.getstate(), np.random.get_state()
+        with self._job.progress.long("the reference step"), self._one_process(), alone():
+            with torch.random.fork_rng([]), self._surroundings.kept():
+                yield
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+    def _build(self) -> None:
+        """What model() and optimizer() note on the workload is then the reference's."""
+        own = dict(vars(self._workload))
+        with self._on_its_own():
+            model = self._spec.build_model()
+            optimizers = make_optimizers(self._spec.build_optimizer, model)
+            self._built = {name: value for name, value in vars(self._workload).items() if own.get(name) is not value}
+            vars(self._workload).update(own)
+        synchronise(model)
+        self._plain = PlainSteps(model, optimizers, self._spec.options, self._start_over)
+
+    def _start_over(self) -> Callable[[str], Any]:
+        assert self._step is not None
+        for name, optimizer in self._plain.optimizers.items():
+            self._step.optimizers[name].load(optimizer, self._plain.parameters)
+            if callable(getattr(optimizer, "train", None)):  # as schedule-free optimizers ask
+                optimizer.train()  # type: ignore[attr-defined]
+        twin = copy.copy(self._workload)
+        vars(twin).update(_own_containers(self._step.attributes) | self._built)
+        if self._surroundings.start is not None:
+            twin.load_state_dict(copy.deepcopy(map_leaves(Tensor.cpu, self._surroundings.start)))
+        return partial(self._method, twin)
+
+    def demands(self, step: int) -> bool:
+        return self._remaining > 0
+
+    def _gather(self, *kinds: str) -> dict[str, Tensor]:
+        return gather_whole(self._job, self.subject.tensors(*kinds), kinds)
+
+    def before_step(self, step: int) -> None:
+        if not self._remaining or (self._step is not None and self._step.number == step and self._step.updates):
+            return
+        self._surroundings.begin()
+        state = digests_of([to_bytes(self._surroundings.start, "the workload's state")])[0]
+        optimizers = {stepper.name: self._optimizer_start(stepper, step) for stepper in self._engine.update.steppers}
+        own_states = len(set(self._job.channel.allgather(state))) > 1
+        attributes = _own_containers(vars(self._workload))
+        self._step = _Step(step, self._gather("weights", "buffers"), optimizers, attributes, own_states)
+        if self._job.rank == 0:
+            self._surroundings.copy_settings(self._plain.model)
+
+    def _optimizer_start(self, stepper: Stepper, step: int) -> _OptimizerStart:
+        optimizer, state = stepper.optimizer, stepper.optimizer.gather_scalars()
+        for key, tensor in gather_whole(self._job, list(optimizer.state_tensors()), ["optimizer"]).items():
+            name, _, slot = key.removeprefix("optimizer/").removesuffix(optimizer.suffix).rpartition(":")
+            state.setdefault(name, {})[slot] = tensor
+        groups, local = group_settings(optimizer.optimizer), optimizer.local
+        for group, peak in zip(groups, stepper.rates.peaks()) if self._spec.lr_factor is not None else ():
+            group["lr"] = peak * self._spec.lr_factor(step)  # type: ignore[misc]
+        further = {} if is_torch_class(local) else local.state_dict()
+        rest = (
+            [scheduler.state_dict() for scheduler in stepper.rates.schedulers],
+            {key: value for key, value in local.state.items() if not isinstance(key, Tensor)},
+            {key: value for key, value in further.items() if key not in ("state", "param_groups")},
+        )
+        return _OptimizerStart(state, groups, *copy.deepcopy(map_leaves(Tensor.cpu, rest)))
+
+    def on_gradients(self, step: int) -> None:
+        if self._step is not None:
+            gradients = {key.removeprefix("grads/"): values for key, values in self._gather("grads").items()}
+            engine = self._engine
+            self._step.updates.append(TakenUpdate(engine.batch.stepping, engine.loss(), engine.grad_norm(), gradients))
+
+    def after_step(self, step: int) -> CheckOutcome:
+        if self._step is None or self._engine.steps < step:  # another update follows
+            return CheckOutcome()
+        after = self._gather("weights", "buffers")
+        outcome = self._job.channel.on_root(lambda: self._compare(after))
+        self._step, self._remaining = None, self._remaining - 1
+        if not self._remaining and self._job.rank == 0:
+            del self._plain, self._built
+        return outcome
+
+    def _compare(self, after: dict[str, Tensor]) -> CheckOutcome:
+        assert self._step is not None
+        run, plain = self._step, self._plain
+        plain.taken, plain.steps = run.updates, run.number - 1
+        plain.load(run.before)
+        with self._on_its_own():
+            try:
+                mismatches, keys, left_out = self._mismatches(run, after)
+            except CannotFollow as reason:
+                return CheckOutcome(note=f"nothing was compared, as {reason}")
+        if mismatches:
+            gradients = sum(len(update.gradients) for update in run.updates)
+            code, cause, advice = diagnosis.WRONG_UPDATE
+            if mismatches[0].key == "loss" or mismatches[0].key.startswith("grads/"):
+                clipping = self._spec.options.clip_norm is not None
+                found = diagnosis.gradient_cause(mismatches, gradients, False, self._spec.data_size, clipping)
+                code, cause, advice = found.code, f"{found.explanation} {_SPLIT_DEPENDENT}", found.advice
+            names = [wrong.key.partition("/")[2].partition(" ")[0] for wrong in mismatches if wrong.key != "loss"]
+            ranks, evidence = range(self._job.size), diagnosis.evidence(mismatches)
+            finding = self.finding(code, run.number, ranks, list(dict.fromkeys(names)), evidence, cause, advice)
+            return CheckOutcome(findings=[finding])
+        note = "; ".join([*left_out, "it began with the run's own optimizer state and settings"])
+        return CheckOutcome(tensors=len(keys), bytes=sum(after[key].nbytes for key in keys), note=note)
+
+    def _mismatches(self, run: _Step, after: dict[str, Tensor]) -> tuple[list[Mismatch], list[str], list[str]]:
+        """What is wrong, the weights and buffers that were compared, and in words what was not."""
+        plain, spec = self._plain, self._spec
+        (batch,) = spec.load_as_one(run.number, spec.global_batch_size)
+        reseeded = plain.compute([replace(batch, seed=1)])
+        epsilon = self._engine.parallel.backend.epsilon(spec.options.precision)
+        comparison = Comparison(plain, [batch], epsilon)
+        exact, split = comparison.exact, spec.data_size * spec.microbatches > 1
+        reasons = {
+            "random numbers reach them": exact.loss != reseeded.loss or spec.samples.collate_is_random,
+            "BatchNorm sees each rank's own batch": split and has_batch_statistics(plain.model),
+            "each rank's workload has a state of its own": run.own_states,
+        }
+        why = next((reason for reason, holds in reasons.items() if holds), None)
+        wrong = [] if why else comparison.gradients(result_of(run.updates))
+        ended = run.before | exact.written
+        keys = [key for key in after if key in ended and not (why and key.startswith("buffers/"))]
+        keys = [key for key in keys if key.removeprefix("buffers/") not in self.subject.local_buffers]
+        at_random = [key for key in keys if not torch.equal(ended[key], reseeded.written.get(key, run.before[key]))]
+        keys = [key for key in keys if key not in at_random]
+        left_out = [f"only the updates were compared, and not the gradients, since {why}"] if why else []
+        if at_random:
+            left_out.append(f"not compared, since random numbers reach them: {name_some(at_random)}")
+        return wrong or comparison.state(after, ended, keys), keys, left_out
+
+
+def _own_containers(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {name: copy.copy(each) if isinstance(each, list | dict | set) else each for name, each in attributes.items()}
