@@ -109,7 +109,8 @@ class StepBatch:
                 "the loss does not depend on any trainable parameter; look for a detach(), an .item() or a "
                 "torch.no_grad() between the model's output and the loss."
             )
-        add_sums(self.logged, logged_values(value, rows))
+        if not isinstance(value, Tensor):
+            add_sums(self.logged, logged_values(value, rows))
         if not self._backend.on_host:  # one running tensor, so that every microbatch has the same graph
             count = torch.as_tensor(count, dtype=torch.float32).to(self._backend.device, non_blocking=True)
             self.local_totals = self.local_totals + torch.stack([total.detach().float(), count.reshape(())])

@@ -77,12 +77,19 @@ class Engine:
             count = min(model.channel.allgather(count))
         self.forward_backward_parts(cut_batch((inputs, target), count), loss=loss)
 
-    def forward_backward_parts(self, microbatches: Sequence[Batch], *, loss: Loss | None = None) -> None:
-        """`forward_backward` for a batch cut into `(inputs, target)` pairs: under fsdp, as many on each rank."""
-        with self._adding_gradients(loss, by_hand=False):
+    def forward_backward_parts(
+        self, microbatches: Sequence[Batch], *, loss: Loss | None = None, final: bool = False
+    ) -> None:
+        """`forward_backward` for a batch cut into `(inputs, target)` pairs: under fsdp, as many on each rank.
+
+        `final` promises that `step` comes next and nothing reads `grad` before it, so the reduction may begin early.
+        """
+        with self._own.engines_turn():
+            began = self._open_batch(loss, by_hand=False)
             first = len(self.batch.microbatches)
             self.batch.microbatches += microbatches
-            self.passes.train(self.batch, range(first, len(self.batch.microbatches)), self.seed_of)
+            self.passes.train(self.batch, range(first, len(self.batch.microbatches)), self.seed_of, final)
+        self.compute_seconds += time.perf_counter() - began
 
     def backward(self, loss: Any, *, retain_graph: bool = False) -> None:
         """Inside a `train_step`, this is `loss.backward()` on the global batch: several calls add up their losses.
@@ -90,9 +97,11 @@ class Engine:
         `loss` is what a loss function would give for this rank's batch: its mean, `(sum, count)` or a dict.
         """
         rows = self._own.batch_for_backward()
-        with self._adding_gradients(None, by_hand=True):
+        with self._own.engines_turn():
+            began = self._open_batch(None, by_hand=True)
             self.batch.microbatches = [rows]
             self.passes.backward_by_hand(self.batch, loss, retain_graph)
+        self.compute_seconds += time.perf_counter() - began
 
     def step(self, name: str | None = None) -> None:
         """Reduce the gradients to those of the global batch's mean loss, clip them and update the weights.
@@ -253,18 +262,15 @@ class Engine:
         with self.update.evaluating(has_state=self.steps > 0):
             yield
 
-    @contextmanager
-    def _adding_gradients(self, loss: Loss | None, by_hand: bool) -> Iterator[None]:
-        with self._own.engines_turn():
-            if self.mid_step:
-                self._own.check_gradients()
-                self.batch.check_continues(loss, by_hand)
-            else:
-                self._begin_batch(StepBatch(self.parallel.backend, loss, by_hand))
-            began = time.perf_counter()
-            self.parallel.job.progress.mark("forward and backward", self.steps + 1)
-            yield
-            self.compute_seconds += time.perf_counter() - began
+    def _open_batch(self, loss: Loss | None, by_hand: bool) -> float:
+        """Get ready for more gradients, and give the time."""
+        if self.mid_step:
+            self._own.check_gradients()
+            self.batch.check_continues(loss, by_hand)
+        else:
+            self._begin_batch(StepBatch(self.parallel.backend, loss, by_hand))
+        self.parallel.job.progress.mark("forward and backward", self.steps + 1)
+        return time.perf_counter()
 
     def _begin_batch(self, batch: StepBatch) -> None:
         inside = self._own.batch is not None

@@ -1,7 +1,7 @@
 """The surroundings of a user's `train_step`, and refusing what would there go wrong without any error."""
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -50,12 +50,12 @@ class OwnStep:
         finally:
             self.batch, self._users_turn = None, False
 
-    @contextmanager
-    def engines_turn(self) -> Iterator[None]:
+    def engines_turn(self) -> AbstractContextManager[None]:
         """The context of each call from the user's code back into the engine."""
-        if not self._users_turn:
-            yield
-            return
+        return self._paused() if self._users_turn else nullcontext()
+
+    @contextmanager
+    def _paused(self) -> Iterator[None]:
         self._users_turn, model = False, self._model
         try:
             mixed = model.config.precision != "fp32"

@@ -53,8 +53,8 @@ class Passes:
         self.observer = PassObserver()
         self._trained = False
 
-    def train(self, batch: StepBatch, numbers: range, seed_of: Callable[[int], int]) -> None:
-        """Add the gradients of these microbatches."""
+    def train(self, batch: StepBatch, numbers: range, seed_of: Callable[[int], int], final: bool = False) -> None:
+        """Add the gradients of these microbatches. `final` says that their reduction comes next."""
         self.verify_split(batch.microbatches[0][0])
         first = not (self._trained or self.probing)
         if first:
@@ -62,7 +62,7 @@ class Passes:
             self._before_first_pass()
         observed = nullcontext() if self.probing else self.observer.passes(batch, numbers, seed_of)
         with observed, self.data_ranks.serving(len(numbers)):
-            self._run(batch, numbers, seed_of)
+            self._run(batch, numbers, seed_of, final)
         if first:
             self._backend.check_model_state(self._model.module)
 
@@ -75,7 +75,7 @@ class Passes:
         finally:
             self.repeating = False
 
-    def _run(self, batch: StepBatch, numbers: range, seed_of: Callable[[int], int]) -> None:
+    def _run(self, batch: StepBatch, numbers: range, seed_of: Callable[[int], int], final: bool = False) -> None:
         def decide_scale() -> None:
             if not self.scale.decided:
                 self.scale.decide(sum(batch_rows(*microbatch) for microbatch in batch.microbatches))
@@ -93,7 +93,10 @@ class Passes:
                 with self._sync.microbatch(last=last), self._backend.seeded(seed_of(number)):
                     total = self._forward(batch, number, None)
                     decide_scale()
-                    self._backward(total)
+                    # The user's own code in backward may read a gradient that is being summed, or run a collective.
+                    early = final and last and self.scale.divisor == 1 and not self.data_ranks.used
+                    with self._sync.last_backward() if early else nullcontext():
+                        self._backward(total)
                 if len(numbers) > 1:  # or XLA's graph would grow with their number, until it cannot be compiled
                     self._backend.end_step()
         except RuntimeError as error:
@@ -140,7 +143,10 @@ class Passes:
 
     def _forward(self, batch: StepBatch, number: int, received: Any) -> Any:
         """The summed loss, or on an earlier stage its output."""
-        inputs, target = self._backend.to_device(batch.microbatches[number])
+        inputs, target = batch.microbatches[number]
+        if self._model.shortcut is not None and batch.loss is None:
+            inputs = self._model.shortcut(inputs, target)
+        inputs, target = self._backend.to_device((inputs, target))
         first = not self.scale.decided
         watching = self._watching() if first else nullcontext()
         with self.observer.forward(number), self._backend.autocast(self._precision), watching:

@@ -77,6 +77,7 @@ class Update:
         )
 
     def clear_gradients(self) -> None:
+        self.sync.discard()
         for parameter in self._model.parameters.values():
             parameter.grad = None
 

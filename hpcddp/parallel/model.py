@@ -38,6 +38,8 @@ class ParallelModel:
         self.stage_takes_inputs = False  # the root needs the batch's inputs on every stage
         self.own_step = False  # the user's train_step may call any module, and backward, by itself
         self.edits_weights = False  # the user's code between updates may write to them
+        # From a batch on the host to inputs that give the same loss with less work, and an output fit only for that.
+        self.shortcut: Callable[[Any, Any], Any] | None = None
         self.ignored: list[str] = []  # patterns of names that the user says rightly differ by rank
 
     def weight(self, name: str) -> LocalTensor:
@@ -70,7 +72,7 @@ class ParallelModel:
         """Call the root, or a wrapper of it, on a batch's inputs or on what the stage before gave."""
         if self.stage_takes_inputs:
             return root(inputs, received)
-        return root(received) if self.mesh.index("stage") else call(root, inputs)
+        return root(received) if self.mesh.stage > 1 and self.mesh.index("stage") else call(root, inputs)
 
     def owner_of(self, name: str) -> tuple[nn.Module, str]:
         """The module that has the tensor of this plain name, and the attribute that it is."""

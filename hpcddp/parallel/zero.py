@@ -5,8 +5,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import torch
-import torch.distributed as dist
 from torch.optim import Optimizer
 
 from hpcddp.compat import mark_stepped, step_hooks, zero_redundancy_optimizer
@@ -87,14 +85,10 @@ class ZeroOptimizer(RankOptimizer):
         copy_settings(self.optimizer, self.local)
         action()
         copy_settings(self.local, self.optimizer)
-        with torch.no_grad():
-            sending = [
-                dist.broadcast(parameter.data, self._sources[name], self._group.process_group, async_op=True)
-                for name, parameter in self.model.parameters.items()
-                if name in self._sources and (everything or parameter.grad is not None)
-            ]
-        for work in sending:
-            work.wait()
+        parameters = self.model.parameters
+        names = [name for name in parameters if name in self._sources]
+        names = [name for name in names if everything or parameters[name].grad is not None]
+        self._group.broadcast([parameters[name].data for name in names], [self._sources[name] for name in names])
 
     def target(self, name: str) -> LocalTensor:
         return LocalTensor("weights", name, self.model.parameters[name], self._layouts[name])

@@ -63,7 +63,7 @@ class OwnMethods:
             (batch,) = microbatches
             self._engine.train_step(batch)
         else:
-            self._engine.forward_backward_parts(microbatches)
+            self._engine.forward_backward_parts(microbatches, final=True)
             self._engine.step()
 
     def after_step(self) -> bool:

@@ -103,9 +103,9 @@ class OwnStepReference(Check):
     def _on_its_own(self) -> Iterator[None]:
         """The run goes on in this process, with the generators and the workload's state that it had."""
         python, numpy = random.getstate(), np.random.get_state()
-        with self._job.progress.long("the reference step"), self._one_process(), alone():
-            with torch.random.fork_rng([]), self._surroundings.kept():
-                yield
+        phase = self._job.progress.long("the reference step")
+        with phase, self._one_process(), alone(), torch.random.fork_rng([]), self._surroundings.kept():
+            yield
         random.setstate(python)
         np.random.set_state(numpy)
 
