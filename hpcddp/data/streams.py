@@ -198,7 +198,7 @@ class StreamLoader:
             f"pass {position.epoch + 1} over the stream ends with step {position.step}, since {shortest} cannot fill "
             f"another: {counted(position.taken * self._batch, 'sample')} taken, {bound}{total:,} left over"
         )
-        if total < self._batch:
+        if total < self._batch * max(1, position.taken / 100):
             log.info(text)
         else:
             longest = max(everyone, key=lambda index: everyone[index][0])

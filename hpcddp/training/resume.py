@@ -152,17 +152,6 @@ def keep_held_out(checkpoint: Checkpoint, workload: Any) -> None:
         workload.hpcddp_holdout.earlier = saved
 
 
-def check_position(checkpoint: Checkpoint, samples: int | None, last_step: int) -> None:
-    """Refuse a data set or a last step with which the sample stream cannot go on."""
-    step, before = checkpoint.manifest["step"], checkpoint.manifest["extra"]["train"]["samples"]
-    if samples != before:
-        raise UsageError(f"the data set had {before} samples and now has {samples}; restore it, or start a new run.")
-    if step > last_step:
-        raise UsageError(
-            f"{checkpoint.path} is of step {step}, past this run's last step, {last_step}; give --steps {step} or more."
-        )
-
-
 def check_data(job: Job, checkpoint: Checkpoint, run_plan: "RunPlan") -> None:
     """Refuse data, a layout or a last step with which the run cannot go on. Every rank must call it."""
     from hpcddp.training import data_changes

@@ -60,13 +60,6 @@ class RunPlan:
         engine.further_state["stream"] = _StreamPosition(loader, mesh.data_rank)
         return loader
 
-    def steps_of(self, data_rank: int) -> StepLoader:
-        if isinstance(self.samples, Stream):
-            raise UsageError("this release cannot train on stream(); give dataset().").on_every_rank()
-        return StepLoader(
-            self.samples, self.options.seed, self.global_batch_size, data_rank, self.mesh.data_size, self.microbatches
-        )
-
     def evaluation_batches(self, data_rank: int, whole_batches: bool = False) -> Iterator[Batch]:
         """A contiguous share of the held-out set: of its samples, or of its global batches."""
         assert self.held_out is not None

@@ -3,15 +3,17 @@
 import importlib.metadata
 import itertools
 import logging
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from hpcddp.data.cache import cached, content_digest
 from hpcddp.data.file_lists import find_files, kind_of
-from hpcddp.data.holdout import Split
+from hpcddp.data.holdout import Holdout, Split, Splits
 from hpcddp.data.packing import RecordMasks, TokenRows, write_rows
 from hpcddp.data.token_shards import read_shard
 from hpcddp.data.token_store import WINDOW, TokenStore, TokenWriter
@@ -51,17 +53,27 @@ class Corpus:
     pack: bool
     masks: RecordMasks | None
     recheck: bool
+    holdout: Holdout = field(default_factory=Holdout)
 
     def load(self, data: str, eval_data: str | None, holdout: float | None) -> tuple[TokenRows, TokenRows | None]:
         """Records are held out before they are packed, so packing does not change which."""
-        store = self._store(data, "--data")
+        store = self._store(data, "--data", self.holdout.order(find_files(data, "--data")))
         if eval_data is not None:
-            return self._rows(store, 0, False), self._rows(self._store(eval_data, "--eval-data"), 0, False)
-        held = _held_records(len(store), holdout, data)
-        return self._rows(store, held, False), self._rows(store, held, True) if held else None
+            return self._all_rows(store), self.load_held_out(eval_data)
+        split = self.holdout.split(len(store), _held_records(len(store), holdout, data))
+        return self._rows(store, split, False), self._rows(store, split, True) if split.held else None
 
-    def _store(self, names: str, flag: str) -> TokenStore:
-        paths = find_files(names, flag)
+    def load_held_out(self, eval_data: str) -> TokenRows:
+        """All records of these files."""
+        return self._all_rows(self._store(eval_data, "--eval-data", find_files(eval_data, "--eval-data")))
+
+    def token_blocks(self, path: Path) -> Iterator[np.ndarray]:
+        """The tokens of a shard or a text file."""
+        if is_shard(path):
+            return read_shard(path, self.vocabulary, self.token_dtype)
+        return self.tokenizing.text_blocks(path)
+
+    def _store(self, names: str, flag: str, paths: list[Path]) -> TokenStore:
         key: list[object] = [RULES, self.vocabulary, self.context, self.token_dtype]
         key += [(kind_of(path), content_digest(path, self.recheck)) for path in paths]
         if not all(map(is_shard, paths)):
@@ -72,12 +84,10 @@ class Corpus:
             log.info(f"tokenizing {name_some(paths)}")
             with TokenWriter(folder, self.context, self.vocabulary) as writer:
                 for path in paths:
-                    if is_shard(path):
-                        writer.add_windows(read_shard(path, self.vocabulary, self.token_dtype))
-                    elif kind_of(path) == "text":
-                        writer.add_windows(self._tokenizing.text_blocks(path))
+                    if is_shard(path) or kind_of(path) == "text":
+                        writer.add_windows(self.token_blocks(path))
                     else:
-                        self._tokenizing.add_records(path, writer)
+                        self.tokenizing.add_records(path, writer)
 
         store = TokenStore(cached("tokens", key, build))
         if not len(store) and store.summary["cut_away"]:
@@ -90,13 +100,15 @@ class Corpus:
         return store
 
     @cached_property
-    def _tokenizing(self) -> Tokenizing:
+    def tokenizing(self) -> Tokenizing:
         return Tokenizing(self.tokenizer(), self.name, self.vocabulary)
 
-    def _rows(self, store: TokenStore, held: int, held_out: bool) -> TokenRows:
-        split = Split(len(store), held)
-        records = map(split.held_row, range(held)) if held_out else map(split.training_row, range(len(store) - held))
-        key = [store.folder.name, held, held_out, self.pack]
+    def _all_rows(self, store: TokenStore) -> TokenRows:
+        return self._rows(store, Splits((Split(len(store), 0),)), False)
+
+    def _rows(self, store: TokenStore, split: Splits, held_out: bool) -> TokenRows:
+        records = (split.row(index, held_out) for index in range(split.held if held_out else split.rows - split.held))
+        key = [store.folder.name, [[part.rows, part.held] for part in split.parts], held_out, self.pack]
         folder = cached("rows", key, lambda folder: write_rows(folder, store, records, self.context, self.pack))
         return TokenRows(store, folder, self.context, self.masks)
 
@@ -141,8 +153,12 @@ def report_rows(label: str, rows: TokenRows) -> None:
 
 
 def marked_record(rows: TokenRows, decode: Callable[[list[int]], str]) -> str:
-    """The first record on one line, with its trained tokens between [[ and ]]."""
-    tokens, trained = rows.records(0)[0]
+    """The first record, as `marked_tokens` shows it."""
+    return marked_tokens(*rows.records(0)[0], decode)
+
+
+def marked_tokens(tokens: np.ndarray, trained: np.ndarray, decode: Callable[[list[int]], str]) -> str:
+    """A record on one line, with its trained tokens between [[ and ]]."""
     parts = []
     for is_trained, pairs in itertools.groupby(zip(tokens.tolist(), trained.tolist()), key=lambda pair: pair[1]):
         run, half = [token for token, _ in pairs], _SHOWN_TOKENS // 2

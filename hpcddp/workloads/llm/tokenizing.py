@@ -4,7 +4,7 @@ import itertools
 import logging
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -40,8 +40,16 @@ class Tokenizing:
 
     def add_records(self, path: Path, writer: TokenWriter) -> None:
         """Writes each record of a JSON, CSV, Parquet or Arrow file."""
-        written = ((where, *self._write_out(where, record)) for where, record in read_records(path, COLUMNS))
-        done, reported = 0, time.monotonic()
+        reported = time.monotonic()
+        for done, record in enumerate(self.records(read_records(path, COLUMNS)), 1):
+            writer.add_record(*record)
+            if time.monotonic() - reported > _REPORT_SECONDS:
+                log.info(f"tokenized {done:,} records of {path}")
+                reported = time.monotonic()
+
+    def records(self, raw: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+        """For each of `read_records`' pairs: the record's kind, its tokens, and which are trained on."""
+        written = ((where, *self._write_out(where, record)) for where, record in raw)
         while True:
             batch = list(itertools.islice(written, RECORDS_AT_ONCE))
             if not batch:
@@ -55,11 +63,7 @@ class Tokenizing:
                 else:
                     kind = "text" if isinstance(record, Text) else "prompt"
                     tokens, trained = self._with_end_token(record, tokens)
-                writer.add_record(kind, self._checked(tokens, where), trained)
-            done += len(batch)
-            if time.monotonic() - reported > _REPORT_SECONDS:
-                log.info(f"tokenized {done:,} records of {path}")
-                reported = time.monotonic()
+                yield kind, self._checked(tokens, where), trained
 
     def text_blocks(self, path: Path) -> Iterator[np.ndarray]:
         """The tokens of a text file of any size."""
