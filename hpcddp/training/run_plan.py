@@ -24,6 +24,7 @@ from hpcddp.errors import UsageError, counted
 from hpcddp.launch.job import Job
 from hpcddp.launch.logs import log
 from hpcddp.mesh import Mesh
+from hpcddp.parallel.model import ParallelModel
 from hpcddp.workloads.loading import method
 from hpcddp.world import World
 
@@ -81,7 +82,7 @@ class RunPlan:
     def method(self, name: str) -> Callable[..., Any] | None:
         return method(self.workload, name)
 
-    def build_engine(self, world: World) -> Engine:
+    def build_engine(self, world: World, initialize: Callable[[ParallelModel], None] | None = None) -> Engine:
         options = self.options
         scheduled = options.warmup_steps or options.schedule != "constant"
         return build_engine(
@@ -95,6 +96,7 @@ class RunPlan:
             tensor_plan=self.method("tensor_plan"),
             schedule=self.lr_factor if scheduled else None,
             seed=options.seed,
+            initialize=initialize,
         )
 
 
