@@ -221,10 +221,14 @@ class Monitor(Hook):
         self.check_last_step()
         if self._record.path is None:
             return
-        step = self.subject.steps
-        if snapshot and self.enabled and not self._config.cleanup:
-            self._snapshot(step)
-        files.save_model(self._record, self.subject, files.header(self._record, step, self._facts))
+        if snapshot:
+            self.save_last_snapshot()
+        files.save_model(self._record, self.subject, files.header(self._record, self.subject.steps, self._facts))
+
+    def save_last_snapshot(self) -> None:
+        """Write the snapshot of a run that has passed, unless it is not wanted."""
+        if self.enabled and not self._config.cleanup:
+            self._snapshot(self.subject.steps)
 
 
 def enable_checks(record: Record, config: CheckConfig, more_checks: Sequence[Check] = ()) -> None:
