@@ -49,7 +49,8 @@ class WrittenWeights:
 
     def check(self) -> None:
         """Call on every rank before each update."""
-        self.merge_rows()
+        if self._merging:
+            self.merge_rows()
         if self._before is None:
             return
         model, now = self._model, self._digests(list(self._before))

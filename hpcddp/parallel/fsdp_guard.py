@@ -68,7 +68,10 @@ class FsdpGuard:
             if compat.is_dtensor(copy) or not own.numel():
                 continue
             start, bits = index * -(-len(copy) // self._model.mesh.shard), _BITS[own.element_size()]
-            differs = copy[start : start + len(own)].view(bits).ne(own.view(bits)).any()
+            gathered, own = copy[start : start + len(own)].view(bits), own.view(bits)
+            if own.is_cpu and torch.equal(gathered, own):  # several times faster, where reading is free
+                continue
+            differs = gathered.ne(own).any()
             self._written[name] = differs | self._written[name] if name in self._written else differs
 
     def check_weights(self) -> None:
