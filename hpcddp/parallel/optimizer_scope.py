@@ -150,27 +150,11 @@ class OptimizerScope:
             yield
             return
         local = self._optimizer.local
-        if self._steps_left == _FOLLOWED_STEPS and self._model.mesh.tensor > 1:
-            self._model.channel.together(self._check_loaded_state)
         follow = partial(self._run, "step()", self._partial, local.step)
         with patch.object(local, "step", follow) if self._steps_left else nullcontext():
             yield
         self._steps_left = max(0, self._steps_left - 1)
         self._model.channel.together(self._raise)
-
-    def _check_loaded_state(self) -> None:
-        """State that is factored, or kept in containers, comes whole from another layout's checkpoint."""
-        model, state = self._model, self._optimizer.local.state
-        for name, weight in model.parameters.items():
-            held = tensors_in(state.get(weight)) if name in self._sliced else ()
-            shapes = {tuple(tensor.shape) for tensor in held} - {(), tuple(weight.shape)}
-            if shapes:
-                refuse_unless_elementwise(self._optimizer.built)
-            if tuple(model.index.shapes[name]) in shapes:
-                raise UsageError(
-                    f"the optimizer keeps its state for {name} inside a list or dict, which cannot be cut into slices. "
-                    "Resume without --tensor-parallel, with --strategy ddp."
-                )
 
     def _raise(self) -> None:
         if self._problem is not None:
