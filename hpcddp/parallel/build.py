@@ -18,6 +18,7 @@ from hpcddp.launch.logs import log
 from hpcddp.parallel.loading.deferral import Deferral, Pending
 from hpcddp.parallel.loading.deferred import Deferred
 from hpcddp.parallel.loading.sources import common_sources
+from hpcddp.parallel.module_state import copy_constants_from_first
 from hpcddp.parallel.weights import replace_values, to_meta
 from hpcddp.storage.safetensors import StoredWeight
 
@@ -136,7 +137,9 @@ def build_model(
     built.sources = common_sources(job.channel, built.pending)
     if replicated:
         job.channel.together(lambda: _load_pending(job, built))
-    elif notices := [notice for notice in job.channel.gather(built.notice) if notice]:
+        return built
+    copy_constants_from_first(job.channel, built.module)
+    if notices := [notice for notice in job.channel.gather(built.notice) if notice]:
         log.info(notices[-1])  # what other ranks hold matters more than what rank 0 does
     return built
 

@@ -20,7 +20,6 @@ from hpcddp.parallel.buckets import make_buckets
 from hpcddp.parallel.fsdp_guard import FsdpGuard, refuse
 from hpcddp.parallel.gradient_sync import GradientSync
 from hpcddp.parallel.model import ParallelModel
-from hpcddp.parallel.module_state import copy_constants_from_first
 from hpcddp.parallel.optimizer import RankOptimizer, is_torch_class
 from hpcddp.parallel.sparse import sparse_weights
 from hpcddp.tensors.nested import map_leaves, tensors_in
@@ -31,7 +30,6 @@ _TO_PYTHON = ("item", "__float__", "__int__", "__bool__")
 def shard(model: ParallelModel) -> None:
     """Shard each unit of a model that is on the meta device. Every rank must call it."""
     mesh, root = model.mesh, model.root
-    copy_constants_from_first(model.channel, model.module)
     units = sharding_units(root)
     sharded = _shardable(model, units)
     slots = [

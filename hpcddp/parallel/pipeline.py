@@ -12,7 +12,6 @@ from hpcddp.errors import HpcddpError
 from hpcddp.launch.logs import log
 from hpcddp.parallel.first_step import FirstStep
 from hpcddp.parallel.model import ParallelModel
-from hpcddp.parallel.module_state import copy_constants_from_first
 from hpcddp.parallel.stage_guard import StageGuard
 from hpcddp.parallel.stage_link import Message, StageLink
 from hpcddp.tensors.digests import digests_of
@@ -34,7 +33,6 @@ class Pipeline:
         self._model, self._group = model, group
         self._first = FirstStep([model.module])
         self._overlaps = False  # whether several microbatches may be under way; the first call shows
-        copy_constants_from_first(model.channel, model.module)
         self.guard = StageGuard(model)
         self._error: HpcddpError | None = None
 

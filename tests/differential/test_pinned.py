@@ -37,8 +37,16 @@ CASES = [
     pinned("adafactor", "", PIPELINE, TENSOR, refused=True),
     pinned("state_in_containers", "", PIPELINE, TENSOR, refused=True),
     pinned("called_with_other_weights", "recompute", PIPELINE, seed=70159),
+    pinned("activation_gradient_clamp batch_norm", "reference", ZERO1),
     pinned("activation_gradient_clamp rows_without_targets", "", DDP, refused=True, ranks=1, microbatches=7, seed=1),
+    pinned("counts_in_an_attribute", "reference", ZERO1, FSDP),
+    pinned("two_optimizers", "reference", DDP, DDP, ranks=1),
+    pinned("cached_in_eval_mode replaced_buffer", "reference", DDP, ranks=1, microbatches=2),
+    pinned("cached_in_eval_mode draws_from_torch", "reference", PIPELINE, microbatches=3),
+    pinned("momentum_encoder draws_from_python", "reference recompute", PIPELINE, microbatches=3),
     pinned("unfrozen_later", "audit", DDP),
+    pinned("unfrozen_later", "blocks", FSDP, refused=True, ranks=3),
+    pinned("tensor_attribute", "", TENSOR),
 ]
 
 
