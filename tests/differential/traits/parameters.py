@@ -201,3 +201,17 @@ class QuantisedFrozenWeights(Layer):
 
     def forward(self, x):
         return super().forward(x) + x @ (self.codes * self.scales.double()) / 20
+
+
+@trait("layers")
+class LargeWeights(nn.Module):
+    """Their gradients are summed where backward leaves them. Two get the same one, and one gets none on some ranks."""
+
+    def __init__(self):
+        super().__init__()
+        self.base, self.change, self.rare = (nn.Parameter(torch.randn(WIDTH, 8192) / 100) for _ in range(3))
+
+    def forward(self, x):
+        x = x + x @ ((self.base + self.change) @ self.base.t()) / 4
+        chosen = bucket(x, 4) == 0
+        return x + chosen[:, None, None] * self.rare.sum(1) / 4 if chosen.any() else x
