@@ -23,11 +23,12 @@ class CheckOutcome:
 
 
 class Check:
-    """One question about a training step. All ranks call each method together, and only on steps that are checked."""
+    """One question about a training step. All ranks call each method together, most only on steps that are checked."""
 
     name: ClassVar[str]  # in result.json, the report and findings
-    claim: ClassVar[str | None]  # ends "passed: 12 tensors (1.5 MiB) ..."; with None, it shows only when it fails
+    claim: str | None  # ends "passed: 12 tensors (1.5 MiB) ..."; with None, it shows only when it fails
     in_budget: ClassVar[bool] = True  # its time counts when `--parity-every auto` picks the interval
+    reserved = 0.0  # the share of the training time that it spends by a schedule of its own
 
     def __init__(self, subject: Subject, config: CheckConfig) -> None:
         self.subject = subject
@@ -37,6 +38,9 @@ class Check:
     def is_on(cls, config: CheckConfig) -> bool:
         """Whether the options ask for this check."""
         return True
+
+    def announce(self) -> None:
+        """The run is about to begin."""
 
     def demands(self, step: int) -> bool:
         """Whether this step must be checked, whatever the interval. Every rank must give the same answer."""
@@ -55,6 +59,20 @@ class Check:
     def at_end(self, step: int) -> CheckOutcome:
         """No more steps may come, and the last need not have been checked. Every rank must give the same outcome."""
         return CheckOutcome()
+
+    def before_unchecked_step(self, step: int) -> None:
+        """In place of `before_step`, where the step is not checked."""
+
+    def has_news(self) -> bool:
+        """Whether `after_step` is wanted for an unchecked step after all. Every rank must give the same answer."""
+        return False
+
+    def explain(self, differences: Sequence[Finding], findings: Sequence[Finding]) -> Sequence[Finding]:
+        """What to report where replicas differ or are not finite. `findings` are the other checks' at that step."""
+        return differences
+
+    def go_back(self, findings: Sequence[Finding]) -> None:
+        """After these findings, the run has been rolled back to a checkpoint."""
 
     def finding(
         self, code: str, step: int, ranks: Sequence[int], tensors: Sequence[str], evidence: str, cause: str, advice: str

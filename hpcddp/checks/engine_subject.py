@@ -26,7 +26,7 @@ class GradientCapture(Hook):
     """Copies this rank's gradients before the engine reduces them, at each step while it is `armed`."""
 
     def __init__(self, engine: Engine) -> None:
-        self.armed = True
+        self.armed, self._passes = True, engine.passes
         self.sums: dict[str, GradientSum] = defaultdict(GradientSum)
         self._hooks = engine.hook_local_gradients(self._add)
         self._handle = engine.add_hook(self)
@@ -37,7 +37,7 @@ class GradientCapture(Hook):
             gradients.clear()
 
     def _add(self, name: str, gradient: Tensor) -> None:
-        if self.armed:
+        if self.armed and not self._passes.repeating:
             self.sums[name].add(gradient)
 
     def remove(self) -> None:

@@ -32,7 +32,9 @@ class Interval:
     Ranks add their timings to the check's own message, so all of them choose the same from the same sums.
     """
 
-    def __init__(self, fixed: int | None) -> None:
+    def __init__(self, fixed: int | None, reserved: float = 0.0) -> None:
+        """`reserved` is the share of the time that checks with a schedule of their own take."""
+        self._aim = _AIM - reserved
         self.automatic, self.steps = fixed is None, fixed or 1
         self.measured = False  # a very short run ends before it has chosen
         self._last: int | None = None
@@ -61,7 +63,7 @@ class Interval:
         """Note what a check cost this rank, and choose the next interval from the sum of all ranks' `timings`."""
         cost, pace = summed_timings
         if self.automatic and pace:
-            self.steps, self.measured = max(1, math.ceil(cost / (_AIM * pace))), True
+            self.steps, self.measured = max(1, math.ceil(cost / (self._aim * pace))), True
         self._costs.append(seconds)
         self._waits.append(waited)
         self._last, self._resumed = step, time.perf_counter()

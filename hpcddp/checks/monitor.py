@@ -39,12 +39,13 @@ class Monitor(Hook):
     ) -> None:
         """`more_checks` are those that need more than a subject. `facts` about the run go into its HDF5 files."""
         self.subject = subject
-        self.interval = Interval(config.every)
         self.enabled = config.enabled
         self.agreed_at: int | None = None  # the last step at which all ranks were seen to agree
         self._record, self._job, self._config, self._facts = record, record.job, config, facts or {}
         self._replicas = ReplicasAndFinite(subject, config)
         self._checks = [*(check(subject, config) for check in checks_for(config)), *more_checks]
+        self.interval = Interval(config.every, sum(check.reserved for check in self._checks))
+        self._failed: Sequence[Finding] = ()
         self._first_step = subject.steps
         self._prepared = False
         self._due = False
@@ -70,6 +71,9 @@ class Monitor(Hook):
         if self._due:
             for check in self._checks:
                 self._timed(check, check.before_step, step)
+        elif self.enabled:
+            for check in self._checks:
+                check.before_unchecked_step(step)
 
     def is_due(self, step: int) -> bool:
         """Whether the interval or a check asks for this step."""
@@ -88,11 +92,10 @@ class Monitor(Hook):
         self._record.set_steps(max(step, self._record.result.steps))  # a script may have several optimizers
         self._record.count_steps()
         bad_loss = self.enabled and self.subject.loss_is_bad(due)
-        if due:
-            outcomes = [(check.name, self._timed(check, check.after_step, step)) for check in self._checks]
+        asked = [check for check in self._checks if due or check.has_news()]
+        if due or asked or bad_loss:
+            outcomes = [(check.name, self._timed(check, check.after_step, step)) for check in asked]
             self._conclude(step, self.subject.tensors(), outcomes, bad_loss)
-        elif bad_loss:
-            self._conclude(step, self.subject.tensors(), [], bad_loss)
 
     def _timed(self, check: Check, method: Callable[[int], T], step: int) -> T:
         began = time.perf_counter()
@@ -104,6 +107,8 @@ class Monitor(Hook):
     def check_start(self) -> None:
         """Before the first update, ranks must agree on everything but their gradients."""
         step = self._first_step = self.subject.steps
+        for check in self._checks:
+            check.announce()
         digests = self._replicas.digests(self.subject.tensors("weights", "buffers", "optimizer"))
         summary = Summary.of(self._job.channel.sum(digests.message([])))
         if not (summary.agree and summary.finite):
@@ -115,6 +120,8 @@ class Monitor(Hook):
     def go_back(self) -> None:
         """The subject has been given the state of an earlier step, which had passed."""
         self.agreed_at, self._verified = self.subject.steps, True
+        for check in self._checks:
+            check.go_back(self._failed)
 
     def check_now(self, gradients: bool = True) -> None:
         """Check between steps that replicas agree and are finite."""
@@ -145,8 +152,10 @@ class Monitor(Hook):
         if bad_loss or not (summary.agree and summary.finite):
             # Ranks that differ upset the other checks too, and are the better explanation.
             moment = Moment(step, self.agreed_at, self._first_step if self.agreed_at is not None else 0)
-            differences = self._replicas.investigate(digests, moment)
+            differences: Sequence[Finding] = self._replicas.investigate(digests, moment)
             if differences:
+                for check in self._checks:
+                    differences = check.explain(differences, findings)
                 self.fail(step, differences)
         self._count(self._replicas.outcomes(summary).items())
         if findings:
@@ -186,6 +195,7 @@ class Monitor(Hook):
 
     def fail(self, step: int, findings: Sequence[Finding]) -> NoReturn:
         """Record findings that all ranks share, write a snapshot and raise."""
+        self._failed = findings
         for finding in findings:
             self._record.mark_failed(finding.check)
         self._record.record_findings(findings, EXIT_PARITY)
