@@ -120,6 +120,10 @@ class Backend:
             self._groups[key] = self._make_group(partition, own)
         return self._groups[key]
 
+    def groups(self) -> list[Group]:
+        """All that have been made."""
+        return list(self._groups.values())
+
     def _make_group(self, partition: Sequence[Sequence[int]], own: Sequence[int]) -> Group:
         return Group(own, self.job.rank, self._process_group(partition, own))
 
