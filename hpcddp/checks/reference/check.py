@@ -1,27 +1,29 @@
 """The reference check: does the step equal one plain PyTorch process on the global batch?"""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.modules import module as hooks
 
 from hpcddp.checks.base import Check, CheckOutcome
 from hpcddp.checks.engine_subject import EngineSubject
 from hpcddp.checks.reference import diagnosis, sizing
 from hpcddp.checks.reference.judge import Judge, ObservedStep, TrainingSpec
+from hpcddp.checks.reference.modules.check import CLAIM
 from hpcddp.checks.reference.one_process import OneProcess
 from hpcddp.checks.reference.plain import StepResult
 from hpcddp.checks.replicas.causes import tensor_names
 from hpcddp.config.settings import CheckConfig
 from hpcddp.engine.passes import derive_seed
-from hpcddp.errors import name_some
+from hpcddp.errors import Finding, name_some
 from hpcddp.parallel.module_state import ModuleState
 from hpcddp.tensors.placement import group_settings
 from hpcddp.tensors.transfer import gather_whole
+
+_OF_THE_PASSES = ("wrong_gradient", "wrong_clipping", "world_size_factor")  # codes that a module may explain
 
 
 class _Method(NamedTuple):
@@ -35,15 +37,23 @@ class ReferenceCheck(Check):
     """Every rank shows what it did, and rank 0 does the arithmetic."""
 
     name = "reference"
-    claim = "equal to plain PyTorch's, within rounding"
+    claim = CLAIM
     in_budget = False
 
-    def __init__(self, subject: EngineSubject, config: CheckConfig, spec: TrainingSpec) -> None:
+    def __init__(
+        self,
+        subject: EngineSubject,
+        config: CheckConfig,
+        spec: TrainingSpec,
+        one_process: OneProcess | None = None,
+        with_module: Callable[[Finding], Finding] = lambda finding: finding,
+    ) -> None:
+        """Raises `TooLarge` on every rank where rank 0 cannot repeat a step."""
         super().__init__(subject, config)
         self._engine, self._job, self._spec = subject.engine, subject.job, spec
         self._parallel = subject.engine.parallel
-        self._remaining = spec.options.reference
-        self._one_process = OneProcess()
+        self._remaining = spec.options.reference or 0
+        self._one_process, self._with_module = one_process or OneProcess(), with_module
         self._judge: Judge  # on rank 0
         self._observed: ObservedStep | None = None
         self._last_step = 0  # that was compared
@@ -54,19 +64,10 @@ class ReferenceCheck(Check):
     @contextmanager
     def _on_its_own(self, phase: str) -> Iterator[None]:
         """The user's code on rank 0 alone. Each layer and gradient counts as progress, so a hang is a stall."""
-
-        def mark(*_: object) -> None:
-            self._job.progress.mark(phase)
-
-        with ExitStack() as stack:
-            stack.enter_context(self._one_process())
-            stack.enter_context(hooks.register_module_parameter_registration_hook(mark))
-            stack.enter_context(hooks.register_module_forward_pre_hook(mark))
-            if hasattr(self, "_judge"):
-                for parameter in self._judge.plain.parameters.values():
-                    if parameter.requires_grad:
-                        stack.enter_context(parameter.register_hook(mark))
-            mark()
+        with self._one_process.running(self._job, phase) as mark, ExitStack() as stack:
+            for parameter in self._judge.plain.parameters.values() if hasattr(self, "_judge") else ():
+                if parameter.requires_grad:
+                    stack.enter_context(parameter.register_hook(mark))
             yield
 
     def _prepare(self, free: int) -> _Method:
@@ -79,7 +80,7 @@ class ReferenceCheck(Check):
         follows_split = traits.batch_statistics or traits.torch_random or spec.samples.collate_is_random
         same_draws = backend.on_host and self._parallel.mesh.data_size == self._job.size and not spec.options.compile
         probing = traits.other_random or (traits.torch_random and not same_draws)
-        judge.communicates = self._one_process.communicated
+        judge.communicates = self._one_process.collectives > 0
         if judge.communicates:  # one rank's part means nothing without the others'
             probing = probing or traits.torch_random or traits.batch_statistics
         else:
@@ -171,6 +172,8 @@ class ReferenceCheck(Check):
         self._remaining -= 1
         if not self._remaining and self._job.rank == 0:
             del self._judge
+        if outcome.findings and outcome.findings[0].code in _OF_THE_PASSES:
+            return CheckOutcome(findings=[self._with_module(outcome.findings[0])])
         return outcome
 
     def _compare(self, observed: ObservedStep) -> CheckOutcome:

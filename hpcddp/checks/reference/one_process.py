@@ -9,26 +9,48 @@ from typing import Any
 from unittest.mock import patch
 
 import torch.distributed as dist
+from torch.nn.modules import module as hooks
 
 from hpcddp.compat import collectives_run, functional_collectives
+from hpcddp.launch.job import Job
+from hpcddp.parallel.data_ranks import DataRanks
 
 
 class OneProcess:
     """Every rank must make it together; only rank 0 may use it."""
 
     def __init__(self) -> None:
+        self._data_ranks, self._joins = DataRanks(), 0
         self._group: Any = None
         if dist.is_initialized() and dist.get_world_size() > 1:
             group = dist.new_group([0], backend="gloo")
             self._group = group if dist.get_rank() == 0 else None
 
     @property
-    def communicated(self) -> bool:
-        """Whether the user's code has called a collective."""
-        return self._group is not None and collectives_run(self._group) > 0
+    def collectives(self) -> int:
+        """How often the user's code has been seen to join the ranks."""
+        self._joins += self._data_ranks.used
+        self._data_ranks.gathered = self._data_ranks.normalised = False
+        return self._joins + (0 if self._group is None else collectives_run(self._group))
 
     @contextmanager
-    def __call__(self) -> Iterator[None]:
+    def running(self, job: Job, phase: str) -> Iterator[Callable[..., None]]:
+        """The user's code on rank 0 alone. Each layer counts as progress, as does the function that this gives."""
+
+        def mark(*_: object) -> None:
+            job.progress.mark(phase)
+
+        with (
+            self._one_rank(),
+            self._data_ranks.serving(),
+            hooks.register_module_parameter_registration_hook(mark),
+            hooks.register_module_forward_pre_hook(mark),
+        ):
+            mark()
+            yield mark
+
+    @contextmanager
+    def _one_rank(self) -> Iterator[None]:
         """Inside, the default group and any group that is given to or made by torch.distributed have one rank."""
         if self._group is None:
             yield

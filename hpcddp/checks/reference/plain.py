@@ -159,7 +159,7 @@ class PlainModel:
         self.reset(evaluating)
         self.model.zero_grad()
         modules = ModuleState(self.model.modules())
-        with _generators_kept():
+        with generators_kept():
             torch_before, others_before = torch.get_rng_state(), _other_generators()
             with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
                 self._forward(batch)[0].backward()
@@ -195,7 +195,7 @@ class PlainModel:
         first_rank = next((index for index, batch in enumerate(batches) if index and batch.new_rank), len(batches))
         rows = sum(batch_rows(batch.inputs, batch.target) for batch in batches)  # for hooks on activations
         # A hook on a parameter sees the gradient of the global batch's mean loss, once.
-        with _generators_kept(), nullcontext() if alone else _without_gradient_hooks(self.parameters.values()):
+        with generators_kept(), nullcontext() if alone else without_gradient_hooks(self.parameters.values()):
             for index, batch in enumerate(batches):
                 if batch.new_rank:
                     self.reset(evaluating, nudge)
@@ -242,7 +242,7 @@ class PlainModel:
             if gradient is not None and not gradient.is_sparse:  # autograd would lay it out as the weight is
                 gradient = torch.empty_like(parameter).copy_(gradient)
             parameter.grad = gradient
-        with _generators_kept():
+        with generators_kept():
             torch.default_generator.manual_seed(seed)
             self.optimizer.step()
 
@@ -252,13 +252,21 @@ def _same_bits(one: Tensor, other: Tensor | None) -> bool:
 
 
 @contextmanager
-def _without_gradient_hooks(parameters: Iterable[Tensor]) -> Iterator[None]:
+def without_gradient_hooks(parameters: Iterable[Tensor]) -> Iterator[None]:
+    """The user's hooks are meant for the gradient of the global batch."""
     tables = [(table, dict(table)) for parameter in parameters for table in gradient_hooks(parameter) if table]
     for table, _ in tables:
         table.clear()
-    yield
-    for table, hooks in tables:
-        table.update(hooks)
+    try:
+        yield
+    finally:
+        for table, hooks in tables:
+            table.update(hooks)
+
+
+def generator_states() -> object:
+    """It changes whenever torch, Python or NumPy draws a number on the host."""
+    return torch.get_rng_state().numpy().tobytes(), _other_generators()
 
 
 def _other_generators() -> object:
@@ -267,7 +275,7 @@ def _other_generators() -> object:
 
 
 @contextmanager
-def _generators_kept() -> Iterator[None]:
+def generators_kept() -> Iterator[None]:
     """The run goes on in this process, and must draw what it would have drawn."""
     python, numpy = random.getstate(), np.random.get_state()
     with torch.random.fork_rng([]):

@@ -1,4 +1,4 @@
-"""Refusing a reference that would not fit, or would take hours."""
+"""Whether a whole step fits in one process, and takes less than hours there."""
 
 import psutil
 
@@ -11,6 +11,11 @@ from hpcddp.launch.logs import log
 _COPIES = 9  # of the weights: the model, its start, three sets of gradients, the run's result, and optimizer state
 _PASSES = 3  # the step itself and one pair of nudged ones
 _MOST_SECONDS = 3600
+_INSTEAD = "so it compares module by module, which leaves out the reduction and the update. To compare those too,"
+
+
+class TooLarge(UsageError):
+    """The message says what is compared instead, and how to have a whole step compared."""
 
 
 def free_memory(job: Job) -> int:
@@ -25,10 +30,10 @@ def check_weights_fit(weight_bytes: int, free: int) -> None:
     """Before the model is built."""
     needed = _COPIES * weight_bytes
     if needed > free:
-        raise UsageError(
-            f"--reference needs about {format_bytes(needed)} on rank 0 for this model, and the job has "
-            f"{format_bytes(free)} free on that node. Run the same command once with the workload's size fields cut "
-            f"to about 1/{needed // free + 1} of the parameters, and then without --reference."
+        raise TooLarge(
+            f"--reference needs about {format_bytes(needed)} on rank 0 for a whole step, and the job has "
+            f"{format_bytes(free)} free on that node, {_INSTEAD} run the same command once with the workload's size "
+            f"fields cut to about 1/{needed // free + 1} of the parameters."
         )
 
 
@@ -43,10 +48,10 @@ def check_steps_fit(
     if memory > free or seconds > _MOST_SECONDS:
         fits = min((free - fixed) / (per_sample + 1), 600 / (_PASSES * traits.seconds_per_sample))
         smaller = max(parts, min(batch, int(fits)) // parts * parts)
-        raise UsageError(
+        raise TooLarge(
             f"--reference {steps} would take {cost} on one CPU process, and the job has {format_bytes(free)} free on "
-            "that node. Verify a smaller step first, with the same command and "
-            f"--reference 1 --steps 1 --global-batch-size {smaller}; then drop --reference."
+            f"that node, {_INSTEAD} run the same command once with --reference 1 --steps 1 --global-batch-size "
+            f"{smaller}."
         )
     if seconds > 60:
         log.info(f"the reference will take {cost} on rank 0")

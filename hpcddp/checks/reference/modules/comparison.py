@@ -1,0 +1,166 @@
+"""Finding the first module that computes something else than on a plain CPU. Every rank must make each call."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from torch import nn
+
+from hpcddp.backends.base import host_memory
+from hpcddp.checks.reference import sizing
+from hpcddp.checks.reference.modules.extra_pass import repeat_first, undone
+from hpcddp.checks.reference.modules.observed import Observed
+from hpcddp.checks.reference.modules.plain_copy import Call, PlainCopy, Verdict
+from hpcddp.checks.reference.modules.recording import WHOLE, Recorder, Recording, settings_of, without_dropout
+from hpcddp.checks.reference.one_process import OneProcess
+from hpcddp.checks.reference.plain import generator_states, generators_kept
+from hpcddp.engine.engine import Engine
+from hpcddp.errors import format_bytes
+from hpcddp.parallel.build import build_here
+from hpcddp.tensors.transfer import gather_whole
+
+_WHOLE_BYTES = 1 << 28  # of weights, up to which a model runs in one piece, which also compares the code between blocks
+_RECORDING_BYTES = 1 << 30
+_COPIES = 6  # of a unit's weights: the run's and the copy's, the gradients of both, and room to compare them
+ModelAndLoss = Callable[[], tuple[nn.Module, Callable[..., object]]]
+
+
+@dataclass
+class Findings:
+    """What the comparison came to, the same on every rank."""
+
+    verdict: Verdict = field(default_factory=Verdict)
+    ranks: Sequence[int] = ()  # that computed the wrong module
+    data_ranks: int = 1  # whose batches were compared
+
+
+@dataclass(frozen=True)
+class _Units:
+    weights: dict[str, list[str]]  # of each unit that fits, in the model's order
+    rare: set[str]  # the first of each kind
+    too_large: list[str]
+
+
+class ModuleComparison:
+    """It takes the modules' inputs in one more pass over the step's first microbatch, of which nothing is kept."""
+
+    def __init__(self, engine: Engine, build: ModelAndLoss, one_process: OneProcess) -> None:
+        self._engine, self._model, self._job = engine, engine.parallel, engine.parallel.job
+        self._build, self._one_process = build, one_process
+        self._as_built = settings_of(engine.model)
+        self._plain: PlainCopy  # on rank 0
+
+    def run(self, seconds: float, thorough: bool) -> Findings:
+        """Call after a step. With `thorough`, all data ranks are compared, in as many passes as memory demands."""
+        channel, found = self._job.channel, Findings(data_ranks=self._model.mesh.data_size if thorough else 1)
+        free = sizing.free_memory(self._job)
+        units = channel.on_root(lambda: self._prepare(free))
+        if isinstance(units, str):
+            found.verdict.left_out[WHOLE] = units
+            return found
+        found.verdict.left_out |= dict.fromkeys(units.too_large, f"rank 0 has only {format_bytes(free)} free")
+        waiting, deadline = [unit for unit in units.weights if unit != WHOLE], None
+        while deadline is None or (thorough and waiting):
+            recorder = self._record(waiting, units.rare)
+            first, deadline = deadline is None, deadline or time.monotonic() + seconds
+            if first and WHOLE in units.weights and not channel.any(not recorder.complete):
+                whole = Findings(data_ranks=found.data_ranks)
+                self._compare(WHOLE, units, recorder.recording, deadline, whole)
+                if whole.verdict.tensors or not waiting:
+                    return whole
+            recorded = {unit for theirs in channel.allgather(list(recorder.recording.starts)) for unit, _ in theirs}
+            # Blocks of one kind share their kernels, so one of each kind comes first where time is short.
+            for unit in waiting if thorough else sorted(waiting, key=lambda unit: unit not in units.rare):
+                if unit in recorded and not channel.broadcast(time.monotonic() > deadline):
+                    self._compare(unit, units, recorder.recording, deadline, found)
+                    waiting = [other for other in waiting if other != unit]
+                if found.verdict.wrong is not None:
+                    return found
+            if recorded.isdisjoint(units.weights.keys() - {WHOLE}) or channel.broadcast(time.monotonic() > deadline):
+                break
+        found.verdict.left_out |= dict.fromkeys(waiting, "it did not run, or was past the limits of time and memory")
+        found.verdict.left_out[WHOLE] = "the code between its blocks needs the whole model in one process"
+        return found
+
+    @contextmanager
+    def _on_its_own(self) -> Iterator[None]:
+        running = self._one_process.running(self._job, "the reference modules")
+        with running, generators_kept(), self._model.backend.seeded(0):
+            yield
+
+    def _prepare(self, free: int) -> _Units | str:
+        losses = []
+
+        def build() -> nn.Module:
+            model, loss = self._build()
+            losses.append(loss)
+            return model
+
+        def unrepeatable() -> object:
+            return generator_states(), self._one_process.collectives
+
+        with self._on_its_own():
+            try:
+                model = build_here(build, (0, free), whole_here=False).module
+            except Exception as error:  # the check must not end the run
+                return f"no second copy of it could be built: {str(error).splitlines()[0]}"
+        epsilon = self._model.backend.epsilon(self._model.config.precision)
+        plain = self._plain = PlainCopy(model, losses[-1], epsilon, unrepeatable)
+        weights, rare, too_large = {}, {}, []
+        for unit in [WHOLE, *plain.units()]:
+            own = plain.weights_of(unit)
+            size = sum(weight.nbytes for weight in own.values())
+            if _COPIES * size <= free and (unit != WHOLE or size <= _WHOLE_BYTES):
+                weights[unit] = list(own)
+                rare.setdefault(repr(plain.modules[unit]), unit)
+            elif unit != WHOLE:
+                too_large.append(unit)
+        return _Units(weights, set(rare.values()), too_large)
+
+    def _record(self, units: Sequence[str], rare: set[str]) -> Recorder:
+        engine, backend = self._engine, self._model.backend
+        budget = min(_RECORDING_BYTES, host_memory() // self._job.topology.machine_ranks // 8)
+        if backend.lazy:  # where it stays on the device until the pass is over
+            budget = min(budget, backend.capacity() // 32)
+        recorder = Recorder(self._model, units, rare, budget, self._as_built)
+        self._job.progress.mark("taking the modules' inputs")
+        recording = recorder.recording_microbatch(engine.batch.microbatches[0])
+        with undone(engine), without_dropout(engine.model.modules()), recording:
+            repeat_first(engine)
+        return recorder
+
+    def _compare(self, unit: str, units: _Units, own: Recording, deadline: float, found: Findings) -> None:
+        model, channel, names = self._model, self._job.channel, set(units.weights[unit])
+        pieces = [piece for piece in model.weights() if piece.name in names]
+        weights = {
+            key.removeprefix("weights/"): one for key, one in gather_whole(self._job, pieces, ["weights"]).items()
+        }
+        frozen_here = [name for name, parameter in model.parameters.items() if not parameter.requires_grad]
+        frozen = {name for theirs in channel.gather(frozen_here) for name in theirs}
+        for data_rank in range(found.data_ranks):
+            ranks = [rank for rank in model.everyone if model.mesh.at(rank).data_rank == data_rank]
+            observed = self._collect(own.of(unit) if channel.rank in ranks else None, ranks)
+            verdict = None
+            if observed is not None:
+                call = Call(unit, observed, weights, frozen, model.index.aliases, self._engine.passes.scale.divisor)
+                with self._on_its_own():
+                    verdict = self._plain.judge(call, deadline)
+            found.verdict.add(channel.broadcast(verdict), count=not data_rank)
+            wrong = found.verdict.wrong
+            if wrong is not None:
+                holders = model.holders_of(wrong.module) if wrong.module else ranks
+                found.ranks = [rank for rank in ranks if rank in holders] or ranks
+                return
+
+    def _collect(self, own: Recording | None, ranks: Sequence[int]) -> Observed | None:
+        """On rank 0, the recordings of the ranks that share a batch."""
+        channel, mesh = self._job.channel, self._model.mesh
+        if channel.rank:
+            if own is not None:
+                channel.send(own, 0)
+            return None
+        stages: list[list[Recording]] = [[] for _ in range(mesh.stage)]
+        for rank in ranks:
+            stages[mesh.at(rank).index("stage")].append(channel.receive(rank) if rank or own is None else own)
+        return Observed(stages, self._model.config.sequence_parallel)

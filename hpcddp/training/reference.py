@@ -1,0 +1,61 @@
+"""Which form of the reference check a run gets."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import replace
+
+from torch import nn
+
+from hpcddp.checks.base import Check
+from hpcddp.checks.engine_subject import EngineSubject
+from hpcddp.checks.reference.check import ReferenceCheck
+from hpcddp.checks.reference.judge import TrainingSpec
+from hpcddp.checks.reference.modules.check import ModuleCheck
+from hpcddp.checks.reference.one_process import OneProcess
+from hpcddp.checks.reference.sizing import TooLarge
+from hpcddp.config.settings import CheckConfig
+from hpcddp.data.batches import IndexedDataset
+from hpcddp.launch.logs import log
+from hpcddp.training.run_plan import RunPlan
+
+
+def runs_unasked(run_plan: RunPlan, subject: EngineSubject) -> bool:
+    """On an accelerator, a new run compares its modules once. Hooks cannot see into a compiled model."""
+    options = run_plan.options
+    wanted = options.reference is None and options.compare_params and subject.engine.parallel.backend.name != "cpu"
+    return wanted and not (subject.steps or options.compile or run_plan.method("train_step"))
+
+
+def reference_checks(run_plan: RunPlan, subject: EngineSubject, config: CheckConfig) -> list[Check]:
+    """Whole steps where one process can repeat them, and else module by module. Every rank must call it."""
+    options = run_plan.options
+    if not (options.reference or runs_unasked(run_plan, subject)):
+        return []
+
+    def model_and_loss() -> tuple[nn.Module, Callable[..., object]]:
+        workload = copy.copy(run_plan.workload)  # which may keep the model that it builds
+        return replace(run_plan, workload=workload).build_model(), workload.loss
+
+    one_process = OneProcess()
+    modules = ModuleCheck(subject, config, model_and_loss, one_process, asked=bool(options.reference))
+    if not options.reference:
+        return [modules]
+    if not isinstance(run_plan.samples, IndexedDataset):
+        log.info("one process cannot repeat the steps of a stream, so --reference compares module by module")
+        return [modules]
+    spec = TrainingSpec(
+        options=options,
+        build_model=run_plan.build_model,
+        build_optimizer=run_plan.build_optimizer,
+        loss=run_plan.workload.loss,
+        lr_factor=run_plan.lr_factor if options.warmup_steps or options.schedule != "constant" else None,
+        samples=run_plan.samples,
+        global_batch_size=run_plan.global_batch_size,
+        data_size=subject.engine.data_size,
+        microbatches=run_plan.microbatches,
+    )
+    try:
+        return [ReferenceCheck(subject, config, spec, one_process, modules.with_module)]
+    except TooLarge as reason:
+        log.warning(str(reason))
+        return [modules]
