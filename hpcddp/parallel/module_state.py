@@ -2,6 +2,7 @@
 
 import copy
 import random
+from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import cache
 from types import SimpleNamespace
@@ -54,8 +55,13 @@ def _content(value: Any) -> Any:
     """A copy of what can change inside a value, one level deep; None for what cannot change."""
     if isinstance(value, Tensor):
         constant = value.requires_grad or value.is_meta or isinstance(value, nn.Parameter) or is_dtensor(value)
-        return None if constant or value.layout != torch.strided else value.clone()
-    if isinstance(value, list | dict | set | np.ndarray):
+        if constant or value.layout != torch.strided or value.is_inference():
+            return None
+        expanded = any(size > 1 and not stride for size, stride in zip(value.shape, value.stride()))
+        return None if expanded else value.clone()  # torch lets nothing write to an expanded tensor
+    if isinstance(value, np.ndarray):
+        return value.copy() if value.flags.writeable else None
+    if isinstance(value, list | dict | set | deque):
         return value.copy()
     if isinstance(value, _GENERATORS):
         return value.get_state() if isinstance(value, torch.Generator) else copy.deepcopy(value)
@@ -71,6 +77,9 @@ def _refill(value: Any, content: Any) -> None:
             value.data.copy_(content)  # not counted as a write, since autograd may have saved it
     elif isinstance(value, list | np.ndarray):
         value[... if isinstance(value, np.ndarray) else slice(None)] = content  # type: ignore[index]
+    elif isinstance(value, deque):
+        value.clear()
+        value.extend(content)
     elif isinstance(value, torch.Generator):
         value.set_state(content)
     elif isinstance(value, np.random.Generator):
