@@ -179,6 +179,9 @@ def draw_case(seed, traits=None):
         layout = add_axes(axes, layout, ranks)
         resumed_layout = layout if stays else add_axes(axes, resumed_layout, ranks)
     clashes = {name for trait in chosen for name in trait.clashes}
+    counts = {each.without(clashes).data_ranks(ranks) for each in (layout, resumed_layout)}
+    if len(counts) > 1 and any("same_data_ranks" in trait.tags for trait in chosen):
+        resumed_layout = layout
     return Case(
         seed=seed,
         ranks=ranks,

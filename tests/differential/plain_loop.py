@@ -8,7 +8,6 @@ import torch
 from torch import nn
 from torch.utils.data import default_collate
 
-from hpcddp.data.order import samples_at
 from tests.differential.cases import CLIP_NORM, STEPS, WARMUP_STEPS
 from tests.differential.traits.hooks import GradientHooked
 from tests.differential.workload import Generated
@@ -84,7 +83,7 @@ def hooks_on_the_whole_gradient(model):
 
 def accumulate(workload, model, indices, data_ranks, microbatches):
     """Pass m is over every rank's microbatch m. Returns the batch's mean loss."""
-    dataset = workload.dataset()
+    dataset = workload.training_samples()
     passes = list(zip(*(np.array_split(own, microbatches) for own in np.array_split(indices, data_ranks))))
     batches = [load(workload, dataset, np.concatenate(pieces)) for pieces in passes]
     count = sum(workload.weight_of(target) for _, target in batches) or 1
@@ -122,7 +121,7 @@ def train(case):
     lines = []
     for step in range(1, STEPS + 1):
         last, layout = next(leg for leg in case.legs() if step <= leg[0])
-        indices = samples_at(np.arange((step - 1) * case.batch, step * case.batch), case.seed, len(workload.dataset()))
+        indices = workload.order(step, case.batch, case.seed, layout.data_ranks(case.ranks))
         switch(optimizer, "train")
         model.zero_grad()
         loss = accumulate(workload, model, indices, layout.data_ranks(case.ranks), case.microbatches)

@@ -5,11 +5,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import ClassVar
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
+from hpcddp.data.order import samples_at
 from tests.differential.traits.hooks import Block
 from tests.differential.traits.registry import TRAITS, WIDTH, Apply, Layer, linear
 
@@ -98,13 +100,20 @@ class Generated:
         x = torch.randn(count, TOKENS, WIDTH, dtype=torch.float64, generator=torch.Generator().manual_seed(count))
         return TensorDataset(x, self.targets(x))
 
-    def dataset(self):
+    def training_samples(self):
         return self.samples(SAMPLES)
+
+    def dataset(self):
+        return self.training_samples()
 
     def eval_dataset(self):
         return self.samples(self.held_out)
 
     # What traits may replace.
+
+    def order(self, step, batch, seed, data_ranks):
+        """For the plain loop: which of the training samples a step takes."""
+        return samples_at(np.arange((step - 1) * batch, step * batch), seed, SAMPLES)
 
     def first(self):
         return linear()
