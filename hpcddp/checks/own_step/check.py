@@ -2,14 +2,11 @@
 
 import copy
 import math
-import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -21,14 +18,14 @@ from hpcddp.checks.own_step.surroundings import Surroundings
 from hpcddp.checks.reference import diagnosis, sizing
 from hpcddp.checks.reference.comparison import Comparison, Mismatch
 from hpcddp.checks.reference.judge import TrainingSpec
+from hpcddp.checks.reference.modules.check import CLAIM
 from hpcddp.checks.reference.one_process import OneProcess
-from hpcddp.checks.reference.plain import has_batch_statistics
+from hpcddp.checks.reference.plain import generators_kept, has_batch_statistics
 from hpcddp.config.settings import CheckConfig
 from hpcddp.engine.engine import Engine
 from hpcddp.engine.learning_rates import find_schedulers
 from hpcddp.engine.update import Stepper
 from hpcddp.errors import name_some
-from hpcddp.parallel.data_ranks import alone
 from hpcddp.parallel.optimizer import is_torch_class, make_optimizers
 from hpcddp.parallel.sync_batch_norm import synchronise
 from hpcddp.tensors.digests import digests_of
@@ -37,7 +34,6 @@ from hpcddp.tensors.objects import to_bytes
 from hpcddp.tensors.placement import group_settings
 from hpcddp.tensors.transfer import gather_whole
 
-Method = Callable[[Any, str], Callable[..., Any] | None]  # a workload's, by name
 _SPLIT_DEPENDENT = "Samples may also affect each other, or weigh unequally in a mean: then give (sum, count)."
 
 
@@ -82,17 +78,17 @@ class OwnStepReference(Check):
     """The reference runs a copy of the workload, so that what its methods count or keep stays out of the run."""
 
     name = "reference"
-    claim = "equal to plain PyTorch's, within rounding"
+    claim = CLAIM
     in_budget = False
 
     def __init__(
-        self, subject: EngineSubject, config: CheckConfig, spec: TrainingSpec, workload: Any, method: Method
+        self, subject: EngineSubject, config: CheckConfig, spec: TrainingSpec, workload: Any, one_process: OneProcess
     ) -> None:
         super().__init__(subject, config)
         self._engine, self._job, self._spec = subject.engine, subject.job, spec
-        self._workload, self._method = workload, method
-        self._remaining = spec.options.reference
-        self._one_process, self._surroundings = OneProcess(), Surroundings(subject.engine)
+        self._workload = workload
+        self._remaining = spec.options.reference or 0
+        self._one_process, self._surroundings = one_process, Surroundings(subject.engine)
         self._step: _Step | None = None
         self._plain: PlainSteps  # on rank 0
         free, weight_bytes = sizing.free_memory(self._job), 4 * sum(map(math.prod, subject.names.shapes.values()))
@@ -102,12 +98,8 @@ class OwnStepReference(Check):
     @contextmanager
     def _on_its_own(self) -> Iterator[None]:
         """The run goes on in this process, with the generators and the workload's state that it had."""
-        python, numpy = random.getstate(), np.random.get_state()
-        phase = self._job.progress.long("the reference step")
-        with phase, self._one_process(), alone(), torch.random.fork_rng([]), self._surroundings.kept():
+        with self._one_process.running(self._job, "the reference step"), generators_kept(), self._surroundings.kept():
             yield
-        random.setstate(python)
-        np.random.set_state(numpy)
 
     def _build(self) -> None:
         """What model() and optimizer() note on the workload is then the reference's."""
@@ -119,8 +111,9 @@ class OwnStepReference(Check):
             vars(self._workload).update(own)
         synchronise(model)
         self._plain = PlainSteps(model, optimizers, self._spec.options, self._start_over)
+        self._plain.own_step = self._engine.parallel.own_step
 
-    def _start_over(self) -> Callable[[str], Any]:
+    def _start_over(self) -> Any:
         assert self._step is not None
         for name, optimizer in self._plain.optimizers.items():
             self._step.optimizers[name].load(optimizer, self._plain.parameters)
@@ -130,7 +123,7 @@ class OwnStepReference(Check):
         vars(twin).update(_own_containers(self._step.attributes) | self._built)
         if self._surroundings.start is not None:
             twin.load_state_dict(copy.deepcopy(map_leaves(Tensor.cpu, self._surroundings.start)))
-        return partial(self._method, twin)
+        return twin
 
     def demands(self, step: int) -> bool:
         return self._remaining > 0

@@ -44,11 +44,12 @@ class PlainSteps(PlainModel):
     def __init__(
         self, model: nn.Module, optimizers: dict[str, Optimizer], options: Options, start_over: Callable[[], Any]
     ) -> None:
-        """`start_over` puts the optimizers and the workload back to the step's start, and gives its methods by name."""
+        """`start_over` puts the optimizers and the workload back to the step's start, and gives that workload."""
         clip = options.clip_norm, float(options.clip_norm_type)
         super().__init__(model, _no_loss, next(iter(optimizers.values())), clip, options.precision)
         self.optimizers, self._start_over = optimizers, start_over
         self.taken: list[TakenUpdate] = []
+        self.own_step = True  # and not only several optimizers
         self.steps = 0  # before the one that is repeated
 
     def compute(
@@ -62,11 +63,11 @@ class PlainSteps(PlainModel):
         (batch,) = batches
         self.reset(nudge=nudge)
         self.model.zero_grad()
-        method = self._start_over()
-        engine = _PlainEngine(self, method("loss") or _no_loss, batch_rows(batch.inputs, batch.target))
+        workload = self._start_over()
+        engine = _PlainEngine(self, getattr(workload, "loss", _no_loss), batch_rows(batch.inputs, batch.target))
         seed_generators(batch.seed, "reference")
         with torch.autocast("cpu", torch.bfloat16, enabled=self._bf16, cache_enabled=False):
-            (method("train_step") or _usual_step)(engine, (batch.inputs, batch.target))
+            (workload.train_step if self.own_step else _usual_step)(engine, (batch.inputs, batch.target))
         if len(engine.updates) != len(self.taken):
             raise CannotFollow("train_step makes other updates in one process than it did on rank 0")
         result = result_of(engine.updates)
