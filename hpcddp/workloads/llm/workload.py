@@ -11,12 +11,14 @@ from typing import Any, Literal
 from torch import Tensor, nn
 
 from hpcddp.data.file_lists import find_files
+from hpcddp.data.holdout import Holdout
 from hpcddp.data.packing import IGNORED, TokenRows
 from hpcddp.errors import UsageError
 from hpcddp.workloads.llm import corpus
 from hpcddp.workloads.llm.attention import choose_masks
 from hpcddp.workloads.llm.models import add_lora, build_model
 from hpcddp.workloads.llm.repository import CONFIG_FILES, TOKENIZER_FILES, WEIGHT_FILES, Repository
+from hpcddp.workloads.llm.streaming import TokenStream
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +49,7 @@ class Llm:
     token_dtype: Literal["uint16", "uint32", "int64"] | None = _option(
         "of raw .bin files; if unset, the smallest that holds the vocabulary"
     )
+    streaming: bool = _option("tokenize --data while training, in the files' order, and keep no cache of it", False)
 
     def __post_init__(self) -> None:
         if not self.base_model:
@@ -67,6 +70,8 @@ class Llm:
             )
         if self.holdout and self.eval_data is not None:
             raise UsageError("--holdout and --eval-data both say what to evaluate on; drop one.")
+        if self.holdout and self.streaming:
+            raise UsageError("--holdout needs all the records at once, which --streaming avoids; give --eval-data.")
         if self.lora_rank is None and (self.lora_alpha is not None or self.lora_targets is not None):
             raise UsageError("--lora-alpha and --lora-targets have no effect without LoRA; add --lora-rank 8.")
         if self.lora_alpha is not None and not 0 < self.lora_alpha < math.inf:
@@ -84,17 +89,21 @@ class Llm:
         needs_tokenizer = not all(map(corpus.is_shard, self._files))
         self.repository.fetch(CONFIG_FILES + TOKENIZER_FILES)
         training, held_out = self._load_rows(recheck=True)
+        first = self.stream(0, 1).first_record() if training is None else training.records(0)[0]
+        if first is None:
+            raise UsageError(f"{self.data} holds nothing to learn; give --data files that are not empty.")
         if not self.from_scratch:  # last, so that a bad record is reported before a long download
             self.repository.fetch(CONFIG_FILES + WEIGHT_FILES)
             self.repository.weights_folder()
-        corpus.report_store(str(self.data), training.store, self.row_length)
+        if training is not None:
+            corpus.report_store(str(self.data), training.store, self.row_length)
         if held_out is not None and self.eval_data is not None:
             corpus.report_store(self.eval_data, held_out.store, self.row_length)
-        corpus.report_rows("training", training)
-        if held_out is not None:
-            corpus.report_rows("held out", held_out)
+        for label, rows in (("training", training), ("held out", held_out)):
+            if rows is not None:
+                corpus.report_rows(label, rows)
         decode = self.tokenizer.decode if needs_tokenizer else lambda tokens: " ".join(map(str, tokens))
-        log.info(f"the first record, with [[trained tokens]] marked: {corpus.marked_record(training, decode)}")
+        log.info(f"the first record, with [[trained tokens]] marked: {corpus.marked_tokens(*first, decode)}")
 
     def model(self) -> nn.Module:
         model = build_model(self.repository, self.config, self.from_scratch)
@@ -102,8 +111,12 @@ class Llm:
             return model
         return add_lora(model, self.repository, self.lora_rank, self.lora_alpha, self.lora_targets)
 
-    def dataset(self) -> TokenRows:
+    def dataset(self) -> TokenRows | None:
+        """None with --streaming, so that `stream` is used."""
         return self._rows[0]
+
+    def stream(self, index: int, count: int) -> TokenStream:
+        return TokenStream(self._corpus(recheck=False), find_files(str(self.data), "--data"), index, count)
 
     def eval_dataset(self) -> TokenRows | None:
         return self._rows[1]
@@ -116,10 +129,15 @@ class Llm:
         return {"perplexity": math.exp(min(evaluation["loss"], 700))}  # a float ends at about e ** 709
 
     @property
-    def tokens_per_sample(self) -> float:
-        """On average, and without the padding."""
+    def tokens_per_sample(self) -> float | None:
+        """On average, and without the padding. It is not known for a stream."""
         rows = self.dataset()
-        return rows.summary["tokens"] / len(rows)
+        return None if rows is None else rows.summary["tokens"] / len(rows)
+
+    @cached_property
+    def hpcddp_holdout(self) -> Holdout:
+        """Which records are held out, as checkpoints record it."""
+        return Holdout()
 
     @cached_property
     def repository(self) -> Repository:
@@ -163,10 +181,15 @@ class Llm:
         return find_files(self.data, "--data") + held_out
 
     @cached_property
-    def _rows(self) -> tuple[TokenRows, TokenRows | None]:
+    def _rows(self) -> tuple[TokenRows | None, TokenRows | None]:
         return self._load_rows(recheck=False)
 
-    def _load_rows(self, recheck: bool) -> tuple[TokenRows, TokenRows | None]:
+    def _load_rows(self, recheck: bool) -> tuple[TokenRows | None, TokenRows | None]:
+        if not self.streaming:
+            return self._corpus(recheck).load(str(self.data), self.eval_data, self.holdout)
+        return None, None if self.eval_data is None else self._corpus(recheck).load_held_out(self.eval_data)
+
+    def _corpus(self, recheck: bool) -> corpus.Corpus:
         packed = corpus.has_records(self._files) and self.pack
         template = [] if self.chat_template is None else [Path(self.chat_template)]
         return corpus.Corpus(
@@ -179,4 +202,5 @@ class Llm:
             pack=packed,
             masks=choose_masks(self.config, self.base_model, self.row_length, packed, self.attention),
             recheck=recheck,
-        ).load(str(self.data), self.eval_data, self.holdout)
+            holdout=self.hpcddp_holdout,
+        )
