@@ -64,11 +64,11 @@ class VocabularyHead:
     """The forward() of an output layer that has some of the rows."""
 
     def __init__(self, module: nn.Module, vocabulary: Vocabulary) -> None:
-        self._forward, self._vocabulary = module.forward, vocabulary
+        self._forward, self.vocabulary = module.forward, vocabulary
 
     def __call__(self, input: Tensor) -> Tensor:
-        part = self._forward(collectives.copy_to_slices(input, self._vocabulary.group))
-        return SplitLogits.of(part, self._vocabulary)
+        part = self._forward(collectives.copy_to_slices(input, self.vocabulary.group))
+        return SplitLogits.of(part, self.vocabulary)
 
 
 class SplitLogits(Tensor):

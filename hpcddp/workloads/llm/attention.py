@@ -1,70 +1,93 @@
-"""Whether a family of models keeps packed records apart, tried on a narrow copy of the model."""
+"""Whether a family of models keeps packed records apart, and what work it can be spared, tried on a narrow copy."""
 
-import copy
 import json
 import warnings
+from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils.data import default_collate
 
 from hpcddp.data.cache import cached
 from hpcddp.data.packing import RecordMasks, make_row
 from hpcddp.errors import UsageError
+from hpcddp.workloads.llm.by_record import in_place_of_masks
+from hpcddp.workloads.llm.loss import find_shaping
+from hpcddp.workloads.llm.narrow import NoCopy, narrow_copy
 
 # An unpacked row gets a mask only to spare the model a read on the host. In a longer one the mask costs more.
 LONGEST_OPTIONAL_MASK = 4096
-_RULES = 1  # raise it when the trial or the masks change, so that no cached verdict is used
+_RULES = 2  # raise it when the trial or the masks change, so that no cached verdict is used
 _WINDOW = 4
 _LENGTHS = (7, 10)
 _ROW = 20
-_VOCABULARY = 64
-_MOST_PARAMETERS = 200_000_000
 _TOLERANCE = 1e-4
-_HEADS = ("num_attention_heads", "num_key_value_heads")
-_INNER_SIZES = ("intermediate_size", "ffn_dim", "ffn_hidden_size", "n_inner", "dff", "intermediate_size_mlp", "_rank")
 
 
-def choose_masks(config: Any, name: str, context: int, packed: bool, attention: str | None) -> RecordMasks | None:
+class Trial(NamedTuple):
+    """What a narrow copy of the model showed."""
+
+    problem: str | None  # why records cannot share a row
+    sees_ahead: bool = False
+    model_class: str = ""
+    random: bool = False  # it draws random numbers in training
+    by_record: bool = False  # it is right on joined records, however long their row
+    finds_records: bool = False  # given positions and no mask
+    shaping: tuple[float, float | None] | None = None  # of its logits
+
+
+class RowMasks(RecordMasks):
+    """Training may find that it has no use for them, and then rows bring only their positions."""
+
+    needed = True
+
+    def inputs(self, positions: Tensor) -> dict[str, Any]:
+        return super().inputs(positions) if self.needed else {"position_ids": positions}
+
+
+def try_family(config: Any, context: int, attention: str | None) -> Trial:
+    """The result is cached."""
+    import transformers
+
+    def build(folder: Path) -> None:
+        (folder / "trial.json").write_text(json.dumps(_trial(config, context)._asdict()))
+
+    key = [config.to_json_string(use_diff=False), attention, context, transformers.__version__, torch.__version__]
+    return Trial(**json.loads((cached("attention", [_RULES, *key], build) / "trial.json").read_text()))
+
+
+def choose_masks(config: Any, name: str, context: int, packed: bool, trial: Trial) -> RowMasks | None:
     """The masks for each row, or None to leave masking to the model.
 
     Refuses a model that sees later tokens or, if `packed`, whose results would depend on the packing.
     """
-    import transformers
-
-    def build(folder: Path) -> None:
-        (folder / "trial.json").write_text(json.dumps(_trial(config, context)))
-
-    key = [config.to_json_string(use_diff=False), attention, context, transformers.__version__, torch.__version__]
-    trial = json.loads((cached("attention", [_RULES, *key], build) / "trial.json").read_text())
-    if trial["sees_ahead"]:
+    if trial.sees_ahead:
         raise UsageError(
             f"{name} attends to later tokens, so it would read the token that it is to predict; give --base-model a "
             "causal language model."
         )
-    if packed and trial["problem"]:
-        raise UsageError(
-            f"records cannot be packed for {name} ({config.model_type}): {trial['problem']}; add --no-pack."
-        )
-    if packed or (not trial["problem"] and context <= LONGEST_OPTIONAL_MASK):
-        return _record_masks(config, context)
+    if packed and trial.problem:
+        raise UsageError(f"records cannot be packed for {name} ({config.model_type}): {trial.problem}; add --no-pack.")
+    if packed or (not trial.problem and context <= LONGEST_OPTIONAL_MASK):
+        return record_masks(config, context)
     return None
 
 
-def _record_masks(config: Any, context: int) -> RecordMasks:
+def record_masks(config: Any, context: int) -> RowMasks:
     """The masks for a model's types of layer. A window as long as the row limits nothing."""
     text = config.get_text_config()
     window = getattr(text, "sliding_window", None)
     if not window or window >= context:
         window = None
     types = getattr(text, "layer_types", None) or ["sliding_attention"]
-    return RecordMasks({name: window if name == "sliding_attention" else None for name in sorted(set(types))})
+    return RowMasks({name: window if name == "sliding_attention" else None for name in sorted(set(types))})
 
 
-def _trial(config: Any, context: int) -> dict[str, Any]:
+def _trial(config: Any, context: int) -> Trial:
     import transformers
 
     verbosity = transformers.logging.get_verbosity()
@@ -74,16 +97,51 @@ def _trial(config: Any, context: int) -> dict[str, Any]:
             warnings.simplefilter("ignore")
             torch.manual_seed(0)
             try:
-                model = _narrow_copy(config, context)
-            except _NoCopy as error:
-                return {
-                    "sees_ahead": False,
-                    "problem": f"no small copy of it runs, to show that they stay apart ({error})",
-                }
+                model = narrow_copy(config, _WINDOW if any(record_masks(config, context).windows.values()) else _ROW)
+            except NoCopy as error:
+                return Trial(f"no small copy of it runs, to show that they stay apart ({error})")
             problem = _length_problem(config, context) or _packing_problem(model)
-            return {"sees_ahead": _sees_ahead(model), "problem": problem}
+            trial = Trial(problem, _sees_ahead(model), type(model).__name__)
+            with suppress(Exception):  # whatever a family does not take, it does without
+                shaping = find_shaping(model, config.get_text_config())
+                trial = trial._replace(shaping=shaping, random=_draws_numbers(model))
+            return trial._replace(
+                by_record=not problem and _keeps_apart(model, by_record=True),
+                finds_records=not problem and _keeps_apart(model, by_record=False),
+            )
     finally:
         transformers.logging.set_verbosity(verbosity)
+
+
+def _draws_numbers(model: Any) -> bool:
+    before = torch.get_rng_state()
+    try:
+        model.train()(input_ids=torch.from_numpy(_records()[1])[None])
+    finally:
+        model.eval()
+    return not torch.equal(before, torch.get_rng_state())
+
+
+class _FarAlong(TorchFunctionMode):
+    """A model that counts a row's tokens itself finds them at the end of a very long row."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        return result + 10**6 if function is torch.arange and len(result) == sum(_LENGTHS) else result
+
+
+@torch.no_grad()
+def _keeps_apart(model: Any, by_record: bool) -> bool:
+    """Whether it gives the masked row's logits without the masks: by their positions, or with joined records."""
+    masks = record_masks(model.config, _ROW)
+    inputs, _ = default_collate([make_row([(part, part > 0) for part in _records()], sum(_LENGTHS), masks)])
+    expected = model(**inputs).logits
+    inputs["attention_mask"] = in_place_of_masks(_LENGTHS, masks.windows) if by_record else None
+    try:
+        with _FarAlong() if by_record else nullcontext():
+            return bool((model(**inputs).logits - expected).abs().max() <= _TOLERANCE * expected.abs().max())
+    except Exception:
+        return False
 
 
 def _length_problem(config: Any, context: int) -> str | None:
@@ -100,7 +158,7 @@ def _length_problem(config: Any, context: int) -> str | None:
 
 def _packing_problem(model: Any) -> str | None:
     first, second = _records()
-    masks = _record_masks(model.config, _ROW)
+    masks = record_masks(model.config, _ROW)
     inputs, _ = default_collate([make_row([(part, part > 0) for part in (first, second)], _ROW, masks)])
     span = slice(len(first), len(first) + len(second))
     try:
@@ -136,50 +194,3 @@ def _run(model: Any, inputs: dict[str, Any], span: slice) -> tuple[Tensor, Tenso
         logits = model(**inputs).logits[0, span]
         (gradient,) = torch.autograd.grad(logits, nudges[0], torch.randn_like(logits))
     return logits.detach(), gradient.reshape(inputs["input_ids"].shape[1], -1).ne(0).any(dim=1)
-
-
-class _NoCopy(Exception):
-    pass
-
-
-def _narrow_copy(config: Any, context: int) -> Any:
-    """Every layer of the model, with random weights and as few of them as its family allows."""
-    from transformers import AutoModelForCausalLM
-
-    cause = "it is too large"
-    for narrowness in ("heads and their size", "heads", "neither"):
-        try:
-            narrow = _narrowed(config, context, narrowness)
-            with torch.device("meta"):
-                outline = AutoModelForCausalLM.from_config(copy.deepcopy(narrow), trust_remote_code=False)
-            if outline.num_parameters() > _MOST_PARAMETERS:
-                continue
-            model = AutoModelForCausalLM.from_config(narrow, dtype=torch.float32, trust_remote_code=False)
-            _sees_ahead(model.eval().requires_grad_(False))
-            return model
-        except Exception as error:  # families tie their sizes together in too many ways to foresee
-            cause = str(error).strip().partition("\n")[0]
-    raise _NoCopy(cause)
-
-
-def _narrowed(config: Any, context: int, narrowness: str) -> Any:
-    text = copy.deepcopy(config.get_text_config())
-    sizes = {name: 32 for name in vars(text) if name.endswith(_INNER_SIZES)}
-    sizes |= {"vocab_size": _VOCABULARY, "vocab_size_per_layer_input": _VOCABULARY}
-    sizes |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-    if any(_record_masks(config, context).windows.values()):
-        sizes["sliding_window"] = _WINDOW
-    else:
-        sizes["sliding_window"] = _ROW
-    if narrowness != "neither":
-        head = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
-        head = head if narrowness == "heads" else 16
-        sizes |= dict.fromkeys(_HEADS, 2) | {"head_dim": head, "hidden_size": 2 * head, "rotary_dim": 8}
-        if hasattr(text, "qk_rope_head_dim"):  # latent attention, where head_dim is only the rotary part
-            del sizes["head_dim"]
-    for name, size in sizes.items():
-        current = getattr(text, name, None)
-        derived = isinstance(getattr(type(text), name, None), property)
-        if isinstance(current, int) and current and not derived:
-            setattr(text, name, size)
-    return text

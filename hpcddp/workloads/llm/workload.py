@@ -13,16 +13,20 @@ from torch import Tensor, nn
 from hpcddp.data.file_lists import find_files
 from hpcddp.data.holdout import Holdout
 from hpcddp.data.packing import IGNORED, TokenRows
+from hpcddp.engine.engine import Engine
 from hpcddp.errors import UsageError
 from hpcddp.workloads.llm import corpus
-from hpcddp.workloads.llm.attention import choose_masks
+from hpcddp.workloads.llm.attention import RowMasks, Trial, choose_masks, record_masks, try_family
 from hpcddp.workloads.llm.models import add_lora, build_model
 from hpcddp.workloads.llm.repository import CONFIG_FILES, TOKENIZER_FILES, WEIGHT_FILES, Repository
+from hpcddp.workloads.llm.shortcut import add_shortcut, fuse_optimizer
 from hpcddp.workloads.llm.streaming import TokenStream
 
 log = logging.getLogger(__name__)
 
 DEFAULT_CONTEXT = 1024
+# A subclass that has one of its own may want the logits, or give the model other rows.
+_SHORTCUT_NEEDS = ("model", "loss", "dataset", "eval_dataset", "stream", "collate", "layers", "train_step")
 
 
 def _option(text: str, default: Any = None) -> Any:
@@ -122,8 +126,21 @@ class Llm:
         return self._rows[1]
 
     def loss(self, output: Any, target: Tensor) -> tuple[Tensor, Tensor]:
+        if output.logits is None:  # the shortcut has computed it
+            return output.loss, (target != IGNORED).sum()
         total = nn.functional.cross_entropy(output.logits.flatten(0, 1).float(), target.flatten(), reduction="sum")
         return total, (target != IGNORED).sum()
+
+    def hpcddp_tune(self, engine: Engine) -> None:
+        """Spare the engine what work it can be spared. Every rank must call it, before the first batch is read."""
+        if not callable(getattr(self, "optimizer", None)):
+            fuse_optimizer(engine)
+        if any(getattr(type(self), name, None) is not getattr(Llm, name, None) for name in _SHORTCUT_NEEDS):
+            return
+        windows = record_masks(self.config, self.row_length).windows
+        shortcut = engine.parallel.shortcut = add_shortcut(engine.parallel, self._trial, windows, self.row_length)
+        if self._masks is not None:
+            self._masks.needed = not (shortcut is not None and shortcut.joins and self._trial.finds_records)
 
     def derived_metrics(self, evaluation: dict[str, float]) -> dict[str, float]:
         return {"perplexity": math.exp(min(evaluation["loss"], 700))}  # a float ends at about e ** 709
@@ -189,8 +206,19 @@ class Llm:
             return self._corpus(recheck).load(str(self.data), self.eval_data, self.holdout)
         return None, None if self.eval_data is None else self._corpus(recheck).load_held_out(self.eval_data)
 
+    @property
+    def _packed(self) -> bool:
+        return corpus.has_records(self._files) and self.pack
+
+    @cached_property
+    def _trial(self) -> Trial:
+        return try_family(self.config, self.row_length, self.attention)
+
+    @cached_property
+    def _masks(self) -> RowMasks | None:
+        return choose_masks(self.config, self.base_model, self.row_length, self._packed, self._trial)
+
     def _corpus(self, recheck: bool) -> corpus.Corpus:
-        packed = corpus.has_records(self._files) and self.pack
         template = [] if self.chat_template is None else [Path(self.chat_template)]
         return corpus.Corpus(
             name=self.base_model,
@@ -199,8 +227,8 @@ class Llm:
             vocabulary=self.config.get_text_config().vocab_size,
             context=self.row_length,
             token_dtype=self.token_dtype,
-            pack=packed,
-            masks=choose_masks(self.config, self.base_model, self.row_length, packed, self.attention),
+            pack=self._packed,
+            masks=self._masks,
             recheck=recheck,
             holdout=self.hpcddp_holdout,
         )
