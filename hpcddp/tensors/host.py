@@ -20,6 +20,14 @@ def to_host(tensor: Tensor) -> Tensor:
     return tensor.resolve_conj().resolve_neg().contiguous()
 
 
+def write_into(tensor: Tensor, values: Tensor) -> None:
+    """`copy_`, also into a tensor that `expand` has made, whose elements share their memory."""
+    if tensor.layout == torch.strided and 0 in tensor.stride():
+        once = tuple(slice(None if stride else 1) for stride in tensor.stride())
+        tensor, values = tensor[once], values[once]
+    tensor.copy_(values)
+
+
 @cache
 def _numpy_type(dtype: torch.dtype) -> str:
     try:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hpcddp.compat import is_dtensor, is_strided_shard
 from hpcddp.mesh import as_peers
-from hpcddp.tensors.host import to_host
+from hpcddp.tensors.host import to_host, write_into
 from hpcddp.tensors.layout import Box, Layout
 
 
@@ -83,9 +83,8 @@ class LocalTensor:
             padded[tuple(map(slice, values.shape))] = values
             values = padded
         with torch.no_grad():
-            self.tensor.copy_(
-                values if self.tensor.layout == torch.strided else values.to_sparse(layout=self.tensor.layout)
-            )
+            layout = self.tensor.layout
+            write_into(self.tensor, values if layout == torch.strided else values.to_sparse(layout=layout))
 
 
 def local_part(tensor: Tensor) -> Tensor:
