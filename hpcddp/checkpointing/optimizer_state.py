@@ -147,7 +147,7 @@ def _assign_settings(group: dict[str, Any], settings: dict[str, Any], only_known
     for key, value in settings.items():
         if isinstance(group.get(key), Tensor) and group[key].shape == torch.as_tensor(value).shape:
             group[key].copy_(torch.as_tensor(value))
-        elif key in group or not only_known:
+        elif key != "fused" and (key in group or not only_known):  # this backend may have no fused kernel
             group[key] = value
 
 
