@@ -22,7 +22,7 @@ class Encoder(nn.Module):
         self.head = nn.Linear(width, 16)
 
     def forward(self, views):
-        return F.normalize(self.head(self.body(views.flatten(0, 1)))).unflatten(0, (-1, 2))
+        return F.normalize(self.head(self.body(views.flatten(0, 1))).unflatten(0, (-1, 2)), dim=2)
 
 
 @dataclass

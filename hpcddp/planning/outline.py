@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -19,9 +19,12 @@ from hpcddp.data.batches import Batch
 from hpcddp.data.packing import RecordMasks, make_row
 from hpcddp.errors import UsageError
 from hpcddp.parallel.build import build_here
+from hpcddp.parallel.data_ranks import alone
+from hpcddp.parallel.sync_batch_norm import synchronise
 from hpcddp.planning.trace import Trace, trace_step
 from hpcddp.tensors.nested import map_leaves, tensors_in
 from hpcddp.workloads.llm import Llm
+from hpcddp.workloads.loading import method
 
 TRACED_ROWS = 2  # BatchNorm refuses one
 _REAL_BYTES = (256 << 20, 1 << 30)  # of weights that get values; the second, if the constructor reads its weights
@@ -59,6 +62,7 @@ def outline_workload(
             outline = Outline(workload, build_here(workload.model, _REAL_BYTES, whole_here=False).module)
         if not isinstance(outline.model, nn.Module):
             raise UsageError(f"the model is a {type(outline.model).__name__}; return a torch.nn.Module.")
+        synchronise(outline.model)
         fakes = _Fakes(outline.model)
         # This is the user's code on tensors without values, where it may fail in any way and yet train.
         try:
@@ -72,7 +76,9 @@ def outline_workload(
                 batch = _rows_of_tokens(workload) if is_llm else map_leaves(fakes.like, load_samples())
             # Trainium's compiler is given attention as plain products, and so keeps the scores.
             attention = sdpa_kernel(SDPBackend.MATH) if backend in ("xla", "neuron") else nullcontext()
-            with attention, torch.autocast("cpu", torch.bfloat16, enabled=precision == "bf16"):
+            if method(workload, "train_step"):
+                raise UsageError("the workload has a train_step of its own")
+            with attention, alone(), torch.autocast("cpu", torch.bfloat16, enabled=precision == "bf16"):
                 outline.trace = fakes.run(lambda: trace_step(outline.model, workload.loss, batch))
         except Exception as error:
             outline.trace_problem = _describe(error)
@@ -91,7 +97,12 @@ def _rows_of_tokens(workload: Llm) -> Batch:
     return inputs, target
 
 
-def _measure_state(outline: Outline, optimizer: Optimizer) -> None:
+def _measure_state(outline: Outline, built: Optimizer | Mapping[str, Optimizer]) -> None:
+    for optimizer in built.values() if isinstance(built, Mapping) else [built]:
+        _measure_optimizer(outline, optimizer)
+
+
+def _measure_optimizer(outline: Outline, optimizer: Optimizer) -> None:
     """Take one step, in which only one parameter of each group, shape and type has a gradient."""
     names = {weight: name for name, weight in outline.model.named_parameters()}
     examples: dict[object, Tensor] = {}
@@ -106,7 +117,8 @@ def _measure_state(outline: Outline, optimizer: Optimizer) -> None:
     optimizer.step()
     for name, weight in example_of.items():
         state = [tensor for tensor in tensors_in(optimizer.state.get(weight)) if tensor.dim() or not weight.dim()]
-        outline.state_share[name] = sum(tensor.nbytes for tensor in state) / weight.nbytes
+        share = sum(tensor.nbytes for tensor in state) / weight.nbytes
+        outline.state_share[name] = outline.state_share.get(name, 0) + share
 
 
 class _Fakes(nn.Module):
