@@ -17,6 +17,7 @@ from hpcddp.errors import UsageError
 from hpcddp.mesh import as_peers
 from hpcddp.parallel.blocks import sharding_units
 from hpcddp.parallel.buckets import make_buckets
+from hpcddp.parallel.called_parts import called_parts
 from hpcddp.parallel.fsdp_guard import FsdpGuard, refuse
 from hpcddp.parallel.gradient_sync import GradientSync
 from hpcddp.parallel.model import ParallelModel
@@ -31,7 +32,9 @@ def shard(model: ParallelModel) -> None:
     """Shard each unit of a model that is on the meta device. Every rank must call it."""
     mesh, root = model.mesh, model.root
     units = sharding_units(root)
-    sharded = _shardable(model, units)
+    parts = [part for part in called_parts(model.module) if part not in units] if model.own_step else []
+    sharded = _shardable(model, parts + units)
+    units += parts  # FSDP takes the inner ones first
     slots = [
         (sharded[id(parameter)], owner, attribute)
         for owner in root.modules()
@@ -127,6 +130,8 @@ class Fsdp(GradientSync):
             # Gloo has no averaging reduction, and Neuron's integer ones are inexact.
             unit.set_force_sum_reduction_for_comms(True)
             compat.reduce_unused_parameters(unit)
+        if model.own_step:
+            compat.start_fsdp(model.root)
 
     def _groups_across_stages(self) -> dict[str, Any]:
         """For each weight that several stages use, the ranks that have this same shard of it."""

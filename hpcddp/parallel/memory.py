@@ -5,7 +5,7 @@ from torch import nn
 from hpcddp.config.settings import EngineConfig
 from hpcddp.errors import UsageError, counted, format_bytes
 from hpcddp.mesh import Mesh
-from hpcddp.parallel.optimizer import OptimizerFactory, make_optimizer
+from hpcddp.parallel.optimizer import OptimizerFactory, make_optimizers
 
 
 def memory_needed(weights: int, grads: int, state: int, mesh: Mesh, strategy: str) -> int:
@@ -21,7 +21,7 @@ def check_memory(model: nn.Module, factory: OptimizerFactory, config: EngineConf
     trained = sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
     if memory_needed(weights, trained, 2 * trained, mesh, config.strategy) <= capacity:
         return  # without a trial optimizer, whose hooks and schedulers would be made twice
-    defaults = make_optimizer(factory, model).defaults
+    defaults = next(iter(make_optimizers(factory, model).values())).defaults
     state = trained * (2 if "betas" in defaults else 1 if defaults.get("momentum") else 0)
     needed = memory_needed(weights, trained, state, mesh, config.strategy)
     if needed <= capacity:
