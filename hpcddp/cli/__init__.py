@@ -16,6 +16,7 @@ COMMANDS = {
     "plan": "list the layouts that a job can have, with the memory of each",
     "run": "run an unchanged torchrun-style script with parity checks attached",
     "doctor": "test an allocation before money is spent on it",
+    "evaluate": "compute a run's held-out metrics, and write its predictions",
     "export": "write a run's weights as safetensors, or as a Hugging Face model",
     "compare": "compare the ranks of one snapshot, or two runs",
     "report": "write a run's report.html",

@@ -17,7 +17,8 @@ def main(argv: Sequence[str]) -> int:
     parser = Parser("export", DESCRIPTION)
     parser.add_argument("run", metavar="RUN", type=Path, help="a run's folder or a checkpoint")
     parser.add_argument("out", metavar="OUT", type=Path, help="a new or empty folder")
-    parser.add_argument("--best", action="store_true", help="take the checkpoint with the lowest held-out loss")
+    parser.add_argument("--best", action="store_true", help="take the checkpoint with the best held-out metric")
+    parser.add_argument("--ema", action="store_true", help="take the averaged weights")
     parser.add_argument("--merge", action="store_true", help="fold LoRA's adapters into the model")
     args = parser.parse_args(argv)
 
@@ -25,5 +26,5 @@ def main(argv: Sequence[str]) -> int:
     from hpcddp.export.run import export
 
     start_logging(0)
-    print(export(args.run.expanduser(), args.out.expanduser(), args.best, args.merge))
+    print(export(args.run.expanduser(), args.out.expanduser(), args.best, args.merge, args.ema))
     return 0

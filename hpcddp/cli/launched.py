@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import fields
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from hpcddp.cli.parser import Parser
 from hpcddp.config.flags import add_flags
@@ -17,17 +17,24 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-def option_parser(command: str, description: str, names: Collection[str] | None = None, **settings: object) -> Parser:
+def option_parser(
+    command: str, description: str, names: Collection[str] | None = None, negatable: bool = False, **settings: object
+) -> Parser:
     """A parser with flags for these options, or for all."""
     parser = Parser(command, description, add_help=False, **settings)
     parser.add_argument("-h", "--help", action="store_true", help="show this help")
-    add_flags(parser, Options, names or [spec.name for spec in fields(Options)])
+    add_flags(parser, Options, names or [spec.name for spec in fields(Options)], negatable=negatable)
     return parser
+
+
+def options_in(parsed: argparse.Namespace) -> dict[str, Any]:
+    """The options that were given."""
+    return {spec.name: getattr(parsed, spec.name) for spec in fields(Options) if hasattr(parsed, spec.name)}
 
 
 def options_from(parsed: argparse.Namespace) -> Options:
     """The options among parsed arguments, checked."""
-    return Options(**{spec.name: getattr(parsed, spec.name) for spec in fields(Options) if hasattr(parsed, spec.name)})
+    return Options(**options_in(parsed))
 
 
 def show_help(text: Callable[[], str]) -> int:

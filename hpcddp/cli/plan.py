@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from hpcddp.cli.launched import options_from
 from hpcddp.cli.parser import Parser
-from hpcddp.cli.train import make_parser
-from hpcddp.config.flags import RESERVED, add_flags
+from hpcddp.cli.train_arguments import TrainArguments
+from hpcddp.config.flags import add_flags
 from hpcddp.config.options import Options, parse_size
 from hpcddp.errors import UsageError
 from hpcddp.instances import INSTANCES
+from hpcddp.launch.channel import Channel
 from hpcddp.planning.choices import LAYOUT_OPTIONS, global_batch_size
 from hpcddp.planning.machine import describe_machine
 from hpcddp.workloads import loading
@@ -49,13 +49,12 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
 
 def load(words: list[str]) -> tuple[Options, Any]:
     """`train`'s options, with the strategy left open unless it is given, and the workload."""
-    parsed, flags = make_parser(RESERVED).parse_known_args(words, argparse.Namespace(strategy="auto"))
-    options = options_from(parsed)
-    cls = loading.load_class(options.workload)
-    values, flags = loading.take_core_flags(cls, flags)
-    if not set(LAYOUT_OPTIONS).issubset(loading.core_option_names(cls)):
-        values.setdefault("tensor_parallel", 1)  # the workload has a field of that name, so no line could ask for more
-    return replace(options, **values), loading.instantiate(cls, flags, parsed.set)
+    arguments = TrainArguments(words, {"strategy": "auto"})
+    options, workload = arguments.complete(Channel()), arguments.workload()
+    if not set(LAYOUT_OPTIONS).issubset(loading.core_option_names(type(workload))):
+        # The workload has a field of that name, so no line could ask for more.
+        options = replace(options, tensor_parallel=options.tensor_parallel or 1)
+    return options, workload
 
 
 def _without_layout(words: list[str], workload: Any) -> list[str]:

@@ -1,75 +1,46 @@
 """`hpcddp train`."""
 
-from collections.abc import Collection
-from dataclasses import fields, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
-from hpcddp.cli import COMMANDS
-from hpcddp.cli.launched import asks_for_help, launch, option_parser, options_from, show_help
-from hpcddp.cli.parser import Parser
-from hpcddp.config.flags import RESERVED
-from hpcddp.config.options import Options, flag
+from hpcddp.cli.launched import asks_for_help, launch, show_help
+from hpcddp.cli.train_arguments import TrainArguments, make_parser
+from hpcddp.config.flags import RESERVED, field_types
+from hpcddp.config.options import Options
+from hpcddp.config.values import peek
 from hpcddp.launch import signals
 from hpcddp.workloads import loading
 
 if TYPE_CHECKING:
     from hpcddp.launch.job import Job
 
-DESCRIPTION = (
-    "Train a workload on every rank and check that the result is right.\n\ncommands (each has its own --help):\n"
-    + "\n".join(f"  {name:<9}{about}" for name, about in COMMANDS.items())
-    + "\n\nA workload's fields are options too; `--workload NAME --help` lists them."
-)
 
-
-def make_parser(names: Collection[str] | None = None) -> Parser:
-    """With the flags of these core options, or of all."""
-    parser = option_parser("train", DESCRIPTION, names, usage="[mpirun -n N] hpcddp [train] [options]")
-    parser.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help="set a field of the workload")
-    return parser
-
-
-def _help(spec: str | None) -> str:
+def _help(argv: list[str]) -> str:
+    parsed = make_parser(RESERVED, config=False).parse_known_args(argv)[0]
+    spec = getattr(parsed, "workload", None) or peek(argv, ["workload"]).get("workload")
     if spec is None:
         return make_parser().format_help()
     cls = loading.load_class(spec)
-    return make_parser(loading.core_option_names(cls)).format_help() + "\n" + loading.flag_parser(cls).format_help()
-
-
-def _has_unreserved_flag(words: list[str]) -> bool:
-    """Whether some word is a core flag that only the workload's class can tell from a field of its own."""
-    names = [spec.name for spec in fields(Options) if spec.name not in RESERVED]
-    flags = {flag(prefix + name) for name in names for prefix in ("", "no_")}
-    return any(word.partition("=")[0] in flags for word in words)
+    core = make_parser(loading.core_option_names(cls), config="config" not in field_types(cls))
+    return core.format_help() + "\n" + loading.flag_parser(cls).format_help()
 
 
 def main(argv: list[str]) -> int:
     """Run the command, and return its exit status."""
-    parser = make_parser(RESERVED)
     if asks_for_help(argv):
-        return show_help(lambda: _help(getattr(parser.parse_known_args(argv)[0], "workload", None)))
+        return show_help(lambda: _help(argv))
     signals.listen()
 
-    def parse() -> tuple[Options, tuple[list[str], list[str]]]:
-        parsed, rest = parser.parse_known_args(argv)
-        return options_from(parsed), (rest, parsed.set)
+    def parse() -> tuple[Options, TrainArguments]:
+        arguments = TrainArguments(argv)
+        return arguments.first_options(), arguments
 
-    def work(job: "Job", options: Options, rest: tuple[list[str], list[str]]) -> int:
+    def work(job: "Job", options: Options, arguments: TrainArguments) -> int:
         from hpcddp.training.startup import train
 
-        flags, assignments = rest
-
-        def complete_options() -> Options:
-            nonlocal flags
-            values, flags = loading.take_core_flags(loading.load_class(options.workload), flags)
-            return replace(options, **values)
-
-        def load_workload() -> object:
-            return loading.instantiate(loading.load_class(options.workload), flags, assignments)
-
         # A workload's file may expect the device to be open, so it is imported earlier only where that is needed.
-        early = complete_options if _has_unreserved_flag(flags) else None
-        status = train(job, options, load_workload, complete_options=early).result.exit_status
+        early = partial(arguments.complete, job.channel) if arguments.needs_class else None
+        status = train(job, options, arguments.workload, complete_options=early).result.exit_status
         assert status is not None
         return status
 

@@ -90,8 +90,13 @@ def _one_of(choices: dict[str, Any]) -> Converter:
     return convert
 
 
-def add_flags(parser: argparse.ArgumentParser, cls: type, names: Collection[str], title: str = "") -> None:
-    """Add a flag for each named field. One that is not given stays out of the parsed namespace."""
+def add_flags(
+    parser: argparse.ArgumentParser, cls: type, names: Collection[str], title: str = "", negatable: bool = False
+) -> None:
+    """Add a flag for each named field. One that is not given stays out of the parsed namespace.
+
+    A core switch that is off by default has a --no- form only if `negatable`.
+    """
     hints = field_types(cls)
     groups: dict[str, Any] = {}
     for spec in dataclasses.fields(cls):
@@ -105,7 +110,8 @@ def add_flags(parser: argparse.ArgumentParser, cls: type, names: Collection[str]
             text += f" (default {'on' if spec.default is True else spec.default})"
         settings: dict[str, Any] = {"default": argparse.SUPPRESS, "help": text.strip().replace("%", "%%")}
         if hint is bool:
-            settings["action"] = "store_true" if spec.default is False and not title else argparse.BooleanOptionalAction
+            one_way = spec.default is False and not (title or negatable)
+            settings["action"] = "store_true" if one_way else argparse.BooleanOptionalAction
         else:
             choices = "|".join(map(str, typing.get_args(hint))) if typing.get_origin(hint) is Literal else ""
             settings |= {"type": converter(hint), "metavar": choices or {int: "N", float: "X"}.get(hint, "TEXT")}

@@ -21,6 +21,8 @@ SCRIPT_OPTIONS = (  # those that `run` takes
     "backend transport interface out cacheset compare_params parity_every cleanup snapshot_limit ignore_tensors audit "
     "health stall_timeout startup_timeout"
 ).split()
+STARTING_OPTIONS = ("backend", "transport", "interface", "cacheset", "precompile", "startup_timeout")  # needed first
+EXCLUSIVE = (("steps", "epochs"), ("batch_size", "global_batch_size"))
 
 
 def _option(default: Any, group: str, help: str, *, least: float | None = None, above: float | None = None) -> Any:
@@ -32,6 +34,7 @@ class Options:
     """None stands for "not given" wherever the default depends on something else."""
 
     workload: str = _option("mlp", "what", "mlp, toy, arrays, discriminator, gpt, module:Class or file.py:Class")
+    init_from: str | None = _option(None, "what", "start from the weights of a run, a checkpoint or safetensors")
 
     backend: Literal["auto", "cpu", "cuda", "neuron", "xla"] = _option("auto", "where", "the devices to train on")
     transport: Literal["auto", "mpi", "gloo"] = _option("auto", "where", "what carries tensors between CPU ranks")
@@ -62,6 +65,7 @@ class Options:
 
     steps: int | None = _option(None, "how long", f"the last step (default {DEFAULT_STEPS})", least=1)
     epochs: float | None = _option(None, "how long", "passes over the data, in place of --steps", above=0)
+    patience: int | None = _option(None, "how long", "stop after this many evaluations without gain", least=1)
     batch_size: int | None = _option(
         None, "how long", f"samples per data rank and step (default {DEFAULT_BATCH_SIZE})", least=1
     )
@@ -80,6 +84,7 @@ class Options:
     schedule: Literal["constant", "linear", "cosine"] = _option("constant", "update", "its course after warm-up")
     clip_norm: float | None = _option(None, "update", "scale gradients down to this global norm", above=0)
     clip_norm_type: Literal["1", "2", "inf"] = _option("2", "update", "which norm")
+    ema: float | None = _option(None, "update", "also keep an average of the weights, with this decay, such as 0.999")
 
     precision: Literal["fp32", "bf16"] = _option("fp32", "speed", "bf16 is autocast over fp32 weights")
     compile: bool = _option(False, "speed", "use torch.compile")
@@ -93,7 +98,13 @@ class Options:
     snapshot_limit: str = _option(DEFAULT_SNAPSHOT_LIMIT, "parity", "above this size keep only digests and suspects")
     ignore_tensors: str | None = _option(None, "parity", "names that rightly differ by rank, such as 'experts.*,cache'")
     audit: bool = _option(False, "parity", "check that the reduced gradient is the mean of the local ones")
-    reference: int = _option(0, "parity", "repeat this many first steps in plain PyTorch on one CPU", least=0)
+    reference: int | None = _option(
+        None,
+        "parity",
+        "repeat this many first steps in plain PyTorch on one CPU; 0 is off (default: on accelerators, compare the "
+        "modules once and warn)",
+        least=0,
+    )
     replay: str | None = _option(
         None, "parity", "peers repeat all ranks' work: auto (the default on accelerators), every N steps, or off"
     )
@@ -103,7 +114,7 @@ class Options:
     checkpoint_every: str | None = _option(
         None, "survival", f"steps, a duration such as 90s, 15m or 2h, or off (default {DEFAULT_CHECKPOINT_EVERY})"
     )
-    keep: int = _option(2, "survival", "checkpoints to keep, beside the one with the best evaluation loss", least=1)
+    keep: int = _option(2, "survival", "checkpoints to keep, beside the best one", least=1)
     resume: bool = _option(False, "survival", "continue from the newest good checkpoint in --out")
     resume_from: str | None = _option(None, "survival", "continue from this checkpoint")
     skip_steps: str | None = _option(None, "survival", "leave out these steps and their batches, such as 120-125,300")
@@ -120,6 +131,9 @@ class Options:
 
     log_interval: int = _option(10, "output", "steps between lines of metrics", least=1)
     eval_every: int | None = _option(None, "output", "steps between evaluations; 0 is never (default: last)", least=0)
+    monitor: str | None = _option(
+        None, "output", "the held-out metric that picks the best checkpoint: NAME or NAME:max (default loss)"
+    )
     tensorboard: bool = _option(False, "output", "also log to tensorboard/ in the run's folder")
 
     def __post_init__(self) -> None:
@@ -130,7 +144,7 @@ class Options:
             if not math.isfinite(value) or (value < least if above is None else value <= above):
                 rule = f"at least {least}" if above is None else f"above {above}"
                 raise UsageError(f"{flag(spec.name)} {value} is out of range; give a finite number {rule}.")
-        for first, second in (("steps", "epochs"), ("batch_size", "global_batch_size")):
+        for first, second in EXCLUSIVE:
             if getattr(self, first) is not None and getattr(self, second) is not None:
                 raise UsageError(f"{flag(first)} and {flag(second)} set the same thing; give only one of them.")
         if self.seed >= 1 << 63:
@@ -141,6 +155,14 @@ class Options:
             raise UsageError("--resume continues the run in --out; add --out with that run's folder.")
         if self.out == "":
             raise UsageError("--out is empty; name a folder, or drop the option to get a new one under runs/.")
+        if self.init_from == "":
+            raise UsageError("--init-from is empty; name a run, a checkpoint or safetensors, or drop the option.")
+        if self.ema is not None and not 0 <= self.ema < 1:
+            raise UsageError(f"--ema {self.ema} is no decay; give at least 0 and less than 1, such as 0.999.")
+        if self.patience is not None and not self.eval_every:
+            raise UsageError("--patience counts evaluations during the run; add --eval-every N.")
+        if self.monitor is not None and self.eval_every == 0:
+            raise UsageError("--monitor needs the evaluations that --eval-every 0 turns off; drop one.")
         needs_checks = {
             "audit": self.audit,
             "reference": self.reference,
@@ -158,6 +180,7 @@ class Options:
         if self.cacheset is not None:
             check_cacheset(self.cacheset)
         parse_interval(self.parity_every)
+        parse_monitor(self.monitor)
         parse_size(self.snapshot_limit)
         parse_period(self.checkpoint_every)
         parse_ranges("--skip-steps", self.skip_steps)
@@ -194,6 +217,14 @@ def parse_replay(text: str | int | None) -> int | Literal["auto", "off"] | None:
     if not re.fullmatch(r"0*[1-9][0-9]*", str(text)):
         raise UsageError(f"--replay {text} is not auto, off or a whole number from 1; try --replay 100.")
     return int(text)
+
+
+def parse_monitor(text: str | None) -> tuple[str, str]:
+    """`--monitor`: a metric's name, and min or max."""
+    found = re.fullmatch(r"([^:]+)|(.+):(min|max)", "loss" if text is None else text)
+    if not found:
+        raise UsageError(f"--monitor {text} is not NAME, NAME:min or NAME:max; try --monitor accuracy:max.")
+    return found[1] or found[2], found[3] or "min"
 
 
 def parse_size(text: str) -> int:

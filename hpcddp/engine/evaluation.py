@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from hpcddp.engine.batch import Batch, loss_sum_and_count
+from hpcddp.engine.logged import Sums, logged_values
 from hpcddp.engine.user_collectives import checked_collectives
 from hpcddp.errors import UsageError
 from hpcddp.launch.logs import log
@@ -71,7 +72,8 @@ def evaluate(
     def score(turn: _Turn) -> Any:
         """Returns the output, if it is wanted."""
         with backend.autocast(model.config.precision):
-            output = predict(backend.to_device(turn.inputs))
+            shortcut = model.shortcut if only_loss and not backend.lazy else None
+            output = predict(backend.to_device(turn.inputs if shortcut is None else shortcut(turn.inputs, turn.target)))
             if backend.lazy and only_loss and any(isinstance(out, SplitLogits) for out in tensors_in(output)):
                 for name, metric in _measure_on_device(model, output, turn, loss).items():
                     sums[name].add(metric)
@@ -104,15 +106,16 @@ def evaluate(
 
 
 def _measure(output: Any, target: Any, rows: int, loss: Loss, metrics: Metrics | None) -> dict[str, _Metric]:
-    total, count = map(float, loss_sum_and_count(loss(output, target), rows))
-    found = {"loss": _exact(total, count), "samples": _exact(rows, 1)}
+    value = loss(output, target)
+    total, count = map(float, loss_sum_and_count(value, rows))
+    found = {"loss": _exact(total, count), "samples": _exact(rows, 1)} | _other_values(logged_values(value, rows))
     measured = metrics(output, target) if metrics else {}
     if not isinstance(measured, Mapping):
         raise UsageError(f"metrics gave a {type(measured).__name__}; return a dict of the batch's means.")
     means = {}
     for name, value in measured.items():
         if name in ("loss", "samples"):
-            raise UsageError(f"a metric is called {name!r}, which evaluation reports itself; give it another name.")
+            raise _name_is_taken(name)
         if isinstance(value, tuple | list) and len(value) == 2:
             found[name] = _exact(float(value[0]), float(value[1]))
         elif np.ndim(value) == 0 or (isinstance(value, torch.Tensor | np.ndarray) and math.prod(value.shape) == 1):
@@ -138,12 +141,24 @@ def _measure_on_device(model: ParallelModel, output: Any, turn: _Turn, loss: Los
     for rows in sorted(set(turn.all_rows) - {0}):
         target = backend.to_device(take_rows(turn.target, have, torch.arange(rows) % have))
         with checked_collectives(model):
-            losses[rows] = loss_sum_and_count(loss(take_rows(output, turn.width, slice(rows)), target), rows)
+            value = loss(take_rows(output, turn.width, slice(rows)), target)
+        losses[rows] = loss_sum_and_count(value, rows), logged_values(value, rows)
     backend.end_step()
     if not turn.rows:
         return {}
-    total, count = map_leaves(torch.Tensor.cpu, losses[turn.rows])
-    return {"loss": _exact(float(total), float(count)), "samples": _exact(turn.rows, 1)}
+    (total, count), others = map_leaves(torch.Tensor.cpu, losses[turn.rows])
+    return {"loss": _exact(float(total), float(count)), "samples": _exact(turn.rows, 1)} | _other_values(others)
+
+
+def _other_values(sums: Sums) -> dict[str, _Metric]:
+    """What a loss function gives beside the loss. A metric of the same name takes its place."""
+    if "samples" in sums:
+        raise _name_is_taken("samples")
+    return {name: _exact(float(total), float(count)) for name, (total, count) in sums.items()}
+
+
+def _name_is_taken(name: str) -> UsageError:
+    return UsageError(f"a metric is called {name!r}, which evaluation reports itself; give it another name.")
 
 
 def _exact(total: float, count: float) -> _Metric:

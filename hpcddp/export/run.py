@@ -9,15 +9,17 @@ from hpcddp.errors import UsageError, name_some
 from hpcddp.export.folder import publishing
 from hpcddp.export.safetensors_file import untie, write_safetensors
 from hpcddp.runs.folder import read_config
-from hpcddp.storage.manifest import NAME, Damaged, is_of_train, read_manifest
-from hpcddp.storage.weights import LazyTensor, SavedModel, checkpoints_in, open_weights
+from hpcddp.storage.manifest import is_of_train, monitored
+from hpcddp.storage.weights import LazyTensor, SavedModel, find_weights, open_weights
 
 _LLM = ("llm", "hpcddp.workloads.llm:Llm", "hpcddp.workloads.llm.workload:Llm")
 
 
-def export(run: Path, out: Path, best: bool = False, merge: bool = False) -> str:
+def export(run: Path, out: Path, best: bool = False, merge: bool = False, ema: bool = False) -> str:
     """Write the folder `out`, and return a line that says what it holds."""
-    with publishing(out) as folder, open_weights(best_checkpoint(run) if best else run) as saved:
+    with publishing(out) as folder, open_weights(find_weights(run, best), ema) as saved:
+        if saved.step is None:
+            raise UsageError(f"{run} is safetensors already; give a run's folder or a checkpoint.")
         fields = _llm_fields(saved)
         if merge and not (fields and fields.get("lora_rank")):
             raise UsageError(
@@ -30,29 +32,9 @@ def export(run: Path, out: Path, best: bool = False, merge: bool = False) -> str
             from hpcddp.export.llm import write_llm
 
             what = write_llm(saved, fields, folder, merge)
-    loss = saved.manifest and saved.manifest["eval_loss"]
-    score = "" if loss is None else f", held-out loss {loss:.6g}"
-    return f"{out}: {what}, from {saved.path} (step {saved.step}{score})"
-
-
-def best_checkpoint(run: Path) -> Path:
-    """The one with the lowest held-out loss; of equals, the earliest."""
-    if not run.is_dir() or (run / NAME).exists():
-        raise UsageError(f"--best chooses among a run's checkpoints, and {run} is not a run's folder; give that.")
-    losses = {}
-    for path in checkpoints_in(run):
-        try:
-            loss = read_manifest(path)["eval_loss"]
-        except Damaged as error:
-            raise UsageError(f"{path} may be the best, but {error}; name a checkpoint, without --best.") from None
-        if loss is not None:
-            losses[path] = loss
-    if not losses:
-        raise UsageError(
-            f"no checkpoint in {run} has a held-out loss; drop --best, or train with held-out data and with "
-            "--checkpoint-every a multiple of --eval-every."
-        )
-    return min(losses, key=losses.__getitem__)
+    name, _, value = monitored(saved.manifest) if saved.manifest else (None, None, None)
+    score = "" if value is None else f", held-out {name} {value:.6g}"
+    return f"{out}: {what}, from {'the averaged weights of ' * ema}{saved.path} (step {saved.step}{score})"
 
 
 def _llm_fields(saved: SavedModel) -> dict[str, Any] | None:

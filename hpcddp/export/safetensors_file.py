@@ -7,19 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from hpcddp.errors import UsageError
+from hpcddp.storage.safetensors import TYPES
 from hpcddp.storage.weights import LazyTensor
 from hpcddp.tensors.host import as_array, dtype_name, to_host
-
-_TYPES = {
-    "bool": "BOOL",
-    "bfloat16": "BF16",
-    "complex64": "C64",
-    "float8_e4m3fn": "F8_E4M3",
-    "float8_e5m2": "F8_E5M2",
-    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
-    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
-    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
-}
 
 
 def untie(tensors: Mapping[str, LazyTensor]) -> tuple[dict[str, LazyTensor], dict[str, str]]:
@@ -38,12 +28,12 @@ def write_safetensors(path: Path, tensors: Mapping[str, LazyTensor], metadata: M
     end = 0
     for key, tensor in ordered:
         kind = dtype_name(tensor.dtype)
-        if kind not in _TYPES or key == "__metadata__":
+        if kind not in TYPES or key == "__metadata__":
             raise UsageError(
                 f"safetensors cannot hold {key}, of type {kind}; take the weights with hpcddp.load_weights, and "
                 "save them with torch.save."
             )
-        header[key] = {"dtype": _TYPES[kind], "shape": tensor.shape, "data_offsets": [end, end + tensor.nbytes]}
+        header[key] = {"dtype": TYPES[kind], "shape": tensor.shape, "data_offsets": [end, end + tensor.nbytes]}
         end += tensor.nbytes
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)

@@ -1,5 +1,6 @@
 """Batch scripts for Trainium, GPU and CPU nodes."""
 
+import os
 import re
 import shlex
 from collections.abc import Sequence
@@ -115,6 +116,18 @@ def split_command(arguments: Sequence[str]) -> tuple[str, list[str]]:
         fix = f"for a script, use `run {command}`" if command.endswith(".py") else f"use {', '.join(JOB_COMMANDS)}"
         raise UsageError(f"{command!r} is not a command that runs on many ranks; {fix}.")
     return command, options
+
+
+def default_out() -> str:
+    """The folder that a batch script gives this job."""
+    return f"runs/job-{os.environ.get('SLURM_JOB_ID')}"
+
+
+def split_script_defaults(words: Sequence[str]) -> tuple[dict[str, str], list[str]]:
+    """The options that a batch script put first, over which a --config file wins too; and the user's own."""
+    if list(words[:1]) == ["--backend"] and list(words[2:4]) == ["--out", default_out()]:
+        return {"backend": words[1], "out": words[3]}, list(words[4:])
+    return {}, list(words)
 
 
 def last_value(words: Sequence[str], flag: str) -> str | None:

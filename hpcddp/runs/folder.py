@@ -20,8 +20,9 @@ from hpcddp.errors import EXIT_USAGE, HpcddpError, UsageError
 from hpcddp.runs.lock import FolderLock
 
 FORMAT = 1
+AVERAGED_MODEL = "model-ema.h5"
 
-_OUTPUTS = ("metrics.jsonl", "model.h5", "model.h5.partial", "ranks.json", "parity", "checkpoints")
+_OUTPUTS = ("metrics.jsonl", "model.h5", "model.h5.partial", "ranks.json", "parity", "checkpoints", AVERAGED_MODEL)
 _RUN_FILES = ("config.json", "result.json", *_OUTPUTS)
 _SNAPSHOT = re.compile(r"(rolled-back-[0-9]+-)?step-[0-9]{8,}\.h5(\.partial)?")
 _PACKAGES = ("torch", "numpy", "h5py", "mpi4py", "torch-xla", "torch-neuronx", "neuronx-cc", "libneuronxla")
@@ -201,8 +202,9 @@ class RunFolder:
         """Whether the folder holds more than the record of an attempt."""
         return any(os.path.lexists(self.path / name) for name in _OUTPUTS)
 
-    def start(self, config: dict[str, Any], **details: Any) -> None:
-        self.write("config.json", config)
+    def start(self, config: dict[str, Any], settled: dict[str, Any] | None = None, **details: Any) -> None:
+        """`settled` has the values that the options came to, where they leave some open."""
+        self.write("config.json", config if settled is None else {**config, "settled": settled})
         self.withdraw_result()
         self.note("start", run_id=self.run_id, **details)
 

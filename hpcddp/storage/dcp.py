@@ -116,6 +116,20 @@ class Reader(dcp.FileSystemReader):
         outline = torch.empty(stored.size, dtype=stored.properties.dtype, device="meta")
         return self._read_part(LocalTensor(kind, name, outline, Layout(())))
 
+    def read_block(self, key: str, where: tuple[slice, ...]) -> Tensor:
+        """A block of a stored tensor, given by a slice with both ends for each dimension."""
+        stored: Any = self.metadata.state_dict_metadata[key]
+        box = Box(where, where)
+        values = torch.empty(box.sizes, dtype=stored.properties.dtype)
+        self._fill(values, key, box)
+        return values
+
+    def _fill(self, values: Tensor, key: str, box: Box) -> None:
+        if values.numel():
+            stored: Any = self.metadata.state_dict_metadata[key]
+            plan = LoadPlan(create_read_items_for_chunk_list(key, stored, [_chunk(box)]))
+            self.read_data(plan, _LoadPlanner(values)).wait()
+
     def _read_part(self, piece: LocalTensor) -> Tensor:
         if self._base is not None and piece.key in self._references:
             source = self._base.tensor(piece.name)
@@ -123,8 +137,7 @@ class Reader(dcp.FileSystemReader):
         stored: Any = self.metadata.state_dict_metadata[piece.key]
         values = torch.empty(piece.sizes, dtype=stored.properties.dtype)
         for box in piece.boxes if values.numel() else ():
-            plan = LoadPlan(create_read_items_for_chunk_list(piece.key, stored, [_chunk(box)]))
-            self.read_data(plan, _LoadPlanner(values[box.local])).wait()
+            self._fill(values[box.local], piece.key, box)
         return values
 
 

@@ -129,20 +129,35 @@ def read_manifests(folder: Path) -> dict[Path, Manifest]:
     return found
 
 
+def monitored(manifest: Manifest) -> tuple[str, str, float | None]:
+    """The held-out metric that its run goes by, min or max, and its value if that step was evaluated."""
+    entry = manifest.get("monitor")
+    return (entry["name"], entry["mode"], entry["value"]) if entry else ("loss", "min", manifest["eval_loss"])
+
+
+def best_by_metric(manifests: dict[Path, Manifest]) -> dict[tuple[str, str], Path]:
+    """The best checkpoint for each metric that the run has gone by; of equals, the earliest."""
+    ranked: dict[tuple[str, str], dict[Path, float]] = {}
+    for path, manifest in manifests.items():
+        name, mode, value = monitored(manifest)
+        if value is not None:
+            ranked.setdefault((name, mode), {})[path] = value if mode == "min" else -value
+    return {metric: min(values, key=values.__getitem__) for metric, values in ranked.items()}
+
+
 def prune(folder: Path, keep: int) -> None:
-    """Remove all but the newest few and the one with the best evaluation loss. The newest was just written, and only
-    the files of its own series are removed."""
+    """Remove all but the newest few and the best. The newest was just written, and only the files of its own series
+    are removed."""
     manifests = {path: found for path, found in read_manifests(folder).items() if _OWN_FOLDER.fullmatch(path.name)}
     series = next(reversed(manifests.values()), {}).get("series")
     own = [path for path in manifests if manifests[path].get("series") == series]
-    losses = {path: manifests[path]["eval_loss"] for path in own if manifests[path]["eval_loss"] is not None}
-    best = min(losses, key=losses.__getitem__, default=None)
+    best = best_by_metric({path: manifests[path] for path in own}).values()
     for path in folder.glob("step-*.partial"):  # left by a kill
         if not path.is_symlink() and _is_own(path):
             _remove(path, [entry.name for entry in path.iterdir()])
     for path in own[:-keep]:
         doomed = path.with_name(f"{path.name}.old.partial")
-        if path != best and not path.is_symlink() and not doomed.exists():
+        if path not in best and not path.is_symlink() and not doomed.exists():
             path.rename(doomed)  # first, so that a kill never leaves half a checkpoint under a real name
             if not _remove(doomed, [*manifests[path]["files"], NAME]):
                 doomed.rename(path)  # with only what the user had put there

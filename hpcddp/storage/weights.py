@@ -15,11 +15,25 @@ import torch
 from torch import Tensor
 
 from hpcddp.errors import UsageError
+from hpcddp.runs.folder import AVERAGED_MODEL
+from hpcddp.storage import safetensors
 from hpcddp.storage.base_model import BaseModel
 from hpcddp.storage.hdf5 import open_snapshot, read_base_model, unescape
-from hpcddp.storage.manifest import NAME, Damaged, Manifest, list_checkpoints, read_manifest, step_of, verify_files
+from hpcddp.storage.manifest import (
+    NAME,
+    Damaged,
+    Manifest,
+    best_by_metric,
+    list_checkpoints,
+    monitored,
+    read_manifest,
+    step_of,
+    verify_files,
+)
 from hpcddp.tensors.host import from_array
 from hpcddp.tensors.objects import from_bytes
+
+Block = tuple[slice, ...]
 
 
 @dataclass(frozen=True)
@@ -29,6 +43,10 @@ class LazyTensor:
     shape: tuple[int, ...]
     dtype: torch.dtype
     read: Callable[[], Tensor]
+    read_block: Callable[[Block], Tensor] | None = None  # where a part can be read without the rest
+
+    def __getitem__(self, where: Block) -> Tensor:
+        return self.read_block(where) if self.read_block and where else self.read()[where]
 
     @property
     def nbytes(self) -> int:
@@ -40,7 +58,7 @@ class SavedModel:
     """A `state_dict` in a file."""
 
     path: Path
-    step: int
+    step: int | None
     base_model: BaseModel | None
     manifest: Manifest | None = None  # of a checkpoint
     tensors: dict[str, LazyTensor] = field(default_factory=dict)  # tied keys share one object
@@ -51,7 +69,8 @@ class SavedModel:
         base = self.base_model
         for name, reference in base.weights.items() if base else ():
             dtype = getattr(torch, reference.dtype)
-            tensor = LazyTensor(tuple(reference.shape), dtype, partial(_read_base, base, name, dtype))
+            read = partial(_read_base, base, name, dtype)
+            tensor = LazyTensor(tuple(reference.shape), dtype, read, read)
             self.tensors |= dict.fromkeys(reference.keys, tensor)
 
 
@@ -60,21 +79,59 @@ def load_weights(path: str | os.PathLike[str]) -> dict[str, Any]:
 
     From a run's folder it takes model.h5, or the newest checkpoint that verifies if the run has gone on since.
     """
-    with open_weights(Path(path)) as saved:
+    with open_weights(find_weights(Path(path))) as saved:
         loaded = {tensor: tensor.read() for tensor in dict.fromkeys(saved.tensors.values())}
         loaded |= {tensor: loaded[tensor].to_sparse(layout=getattr(torch, how)) for tensor, how in saved.sparse.items()}
         return {key: loaded[tensor] for key, tensor in saved.tensors.items()} | saved.extra_state
 
 
+def find_weights(path: Path, best: bool = False) -> Path:
+    """The file, the folder of safetensors or the verified checkpoint that a path stands for."""
+    return _source(_best_checkpoint(path) if best else path)
+
+
 @contextmanager
-def open_weights(path: Path) -> Iterator[SavedModel]:
-    """What `load_weights` would load."""
-    source = _source(path)
-    if source.is_dir():
-        yield _from_checkpoint(source)
+def open_weights(source: Path, ema: bool = False) -> Iterator[SavedModel]:
+    """Open what `find_weights` gave, or with `ema` its averaged weights."""
+    if (source / NAME).exists():
+        yield _from_checkpoint(source, ema)
+    elif files := safetensors.files_at(source):
+        if ema:
+            raise _no_average(source)
+        stored = safetensors.stored_weights(files)
+        readers = {key: partial(safetensors.read_slice, each) for key, each in stored.items()}
+        tensors = {key: LazyTensor(stored[key].shape, stored[key].dtype, read, read) for key, read in readers.items()}
+        yield SavedModel(source, None, None, tensors=tensors)
     else:
-        with open_snapshot(source) as file:
-            yield _from_snapshot(source, file)
+        path = source.with_name(AVERAGED_MODEL) if ema else source
+        if ema and not (source.name in ("model.h5", AVERAGED_MODEL) and path.exists()):
+            raise _no_average(source)
+        with open_snapshot(path) as file:
+            yield _from_snapshot(path, file)
+
+
+def _no_average(source: Path) -> UsageError:
+    return UsageError(f"{source} has no averaged weights; drop --ema, or give a run that trained with --ema DECAY.")
+
+
+def _best_checkpoint(run: Path) -> Path:
+    """By the metric that the run went by last."""
+    if not run.is_dir() or (run / NAME).exists():
+        raise UsageError(f"--best chooses among a run's checkpoints, and {run} is not a run's folder; give that.")
+    manifests, metric = {}, ("loss", "min")
+    for path in checkpoints_in(run):
+        try:
+            manifests[path] = read_manifest(path)
+        except Damaged as error:
+            raise UsageError(f"{path} may be the best, but {error}; name a checkpoint, without --best.") from None
+        metric = monitored(manifests[path])[:2]
+    best = best_by_metric(manifests).get(metric)
+    if best is None:
+        raise UsageError(
+            f"no checkpoint in {run} has a held-out {metric[0]}; drop --best, or train with held-out data and "
+            "checkpoints."
+        )
+    return best
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
@@ -83,7 +140,6 @@ def checkpoints_in(folder: Path) -> list[Path]:
 
 
 def _source(path: Path) -> Path:
-    """The HDF5 file or the verified checkpoint that a path stands for."""
     if not path.is_dir():
         return path
     if (path / NAME).exists():
@@ -102,7 +158,9 @@ def _source(path: Path) -> Path:
                 verify_files(checkpoint, read_manifest(checkpoint))
                 return checkpoint
             except Damaged as error:
-                warnings.warn(f"skipping the damaged checkpoint {checkpoint}: {error}", stacklevel=5)
+                warnings.warn(f"skipping the damaged checkpoint {checkpoint}: {error}", stacklevel=4)
+    if finished < 0 and safetensors.files_at(path) and not checkpoints_in(path):
+        return path
     if finished < 0:
         raise UsageError(
             f"{path} holds no model.h5 and no whole checkpoint; give a run's folder, a snapshot or a checkpoint."
@@ -110,13 +168,13 @@ def _source(path: Path) -> Path:
     return path / "model.h5"
 
 
-def _read_base(base: Any, name: str, dtype: torch.dtype) -> Tensor:
+def _read_base(base: Any, name: str, dtype: torch.dtype, where: Block = ()) -> Tensor:
     stored = base.verified(name)
-    return from_array(stored.array(), stored.dtype).to(dtype, copy=True)  # and not a map of a file that may change
+    return from_array(stored.array(), stored.dtype)[where].to(dtype, copy=True)  # not a map of a file that may change
 
 
-def _read_dataset(dataset: Any) -> Tensor:
-    return from_array(np.asarray(dataset[()]), dataset.attrs["dtype"])
+def _read_dataset(dataset: Any, where: Block = ()) -> Tensor:
+    return from_array(np.asarray(dataset[where]), dataset.attrs["dtype"])
 
 
 def _from_snapshot(path: Path, file: Any) -> SavedModel:
@@ -127,8 +185,8 @@ def _from_snapshot(path: Path, file: Any) -> SavedModel:
     for kind in ("weights", "buffers"):
         for name, dataset in file[kind].items():
             if dataset.attrs.get("persistent", 1):
-                dtype = getattr(torch, dataset.attrs["dtype"])
-                tensor = seen.setdefault(dataset.id, LazyTensor(dataset.shape, dtype, partial(_read_dataset, dataset)))
+                dtype, read = getattr(torch, dataset.attrs["dtype"]), partial(_read_dataset, dataset)
+                tensor = seen.setdefault(dataset.id, LazyTensor(dataset.shape, dtype, read, read))
                 keys = json.loads(dataset.attrs["keys"]) if "keys" in dataset.attrs else [unescape(name)]
                 saved.tensors |= dict.fromkeys(keys, tensor)
                 if "layout" in dataset.attrs:
@@ -138,7 +196,7 @@ def _from_snapshot(path: Path, file: Any) -> SavedModel:
     return saved
 
 
-def _from_checkpoint(path: Path) -> SavedModel:
+def _from_checkpoint(path: Path, ema: bool) -> SavedModel:
     from hpcddp.storage.dcp import Reader
 
     manifest = read_manifest(path)
@@ -147,11 +205,16 @@ def _from_checkpoint(path: Path) -> SavedModel:
     except Damaged as error:
         raise UsageError(f"{path} is damaged: {error}. Use an earlier checkpoint.") from None
     saved = SavedModel(path, manifest["step"], BaseModel.from_json(manifest.get("base_model")), manifest)
-    for key, (shape, dtype) in reader.tensors().items():
+    stored = reader.tensors()
+    if ema and not any(key.startswith("ema/") for key in stored):
+        raise _no_average(path)
+    preferred = "ema" if ema else "evaluated"  # which a schedule-free optimizer keeps apart from those that train
+    for key, (shape, dtype) in stored.items():
         kind, _, name = key.partition("/")
         if kind == "weights" or (kind == "buffers" and name not in manifest["transient_buffers"]):
             keys = manifest.get("state_dict_keys", {}).get(name, [name, *manifest["aliases"].get(name, [])])
-            tensor = LazyTensor(shape, dtype, partial(reader.read, key))
+            taken = f"{preferred}/{name}" if f"{preferred}/{name}" in stored else key
+            tensor = LazyTensor(shape, dtype, partial(reader.read, taken), partial(reader.read_block, taken))
             saved.tensors |= dict.fromkeys(keys, tensor)
             if name in manifest.get("sparse_buffers", {}):
                 saved.sparse[tensor] = manifest["sparse_buffers"][name]

@@ -7,10 +7,15 @@ from hpcddp.launch.job import Job
 from hpcddp.storage.base_model import BaseModel
 
 
+def is_llm(workload: Any) -> bool:
+    """Other workloads should not pay for its imports."""
+    llm = sys.modules.get("hpcddp.workloads.llm")
+    return llm is not None and isinstance(workload, llm.Llm)
+
+
 def base_model_of(job: Job, workload: Any) -> BaseModel | None:
     """What the run's files are to record of it. Every rank must call it."""
-    llm = sys.modules.get("hpcddp.workloads.llm")  # other workloads should not pay for its imports
-    if llm is None or not isinstance(workload, llm.Llm):
+    if not is_llm(workload):
         return None
     from hpcddp.workloads.llm.origin import describe_base_model
 

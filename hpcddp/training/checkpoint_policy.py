@@ -21,11 +21,14 @@ from hpcddp.launch import signals
 from hpcddp.launch.logs import log
 from hpcddp.record import Record
 from hpcddp.runs.folder import step_name
+from hpcddp.training.best import Best
 
 
 def can_checkpoint(record: Record, options: Options) -> bool:
     """Checkpoints need a folder that all nodes share. Without one, asking for them is refused and the default warns."""
     assert record.path is not None
+    if options.checkpoint_every == "off" and options.monitor is not None:
+        log.warning("--checkpoint-every off also keeps no best checkpoint; give a long period, such as 24h, for that.")
     if options.checkpoint_every == "off" and not (options.resume or options.resume_from):
         return False
     hosts = unshared_hosts(record.job, record.path)
@@ -44,12 +47,19 @@ class CheckpointPolicy:
     """Every rank must make each call."""
 
     def __init__(
-        self, record: Record, options: Options, engine: Engine, monitor: Monitor, enabled: bool, run: dict[str, Any]
+        self,
+        record: Record,
+        options: Options,
+        engine: Engine,
+        monitor: Monitor,
+        best: Best,
+        enabled: bool,
+        run: dict[str, Any],
     ) -> None:
         assert record.path is not None
         self._record, self._options, self._engine, self._monitor = record, options, engine, monitor
         self._job, self._folder, self._run = record.job, record.path / "checkpoints", run
-        self.enabled = enabled
+        self.enabled, self._best = enabled, best
         self._saver = Saver(engine, self._folder, options.keep)
         self._steps, self._seconds = parse_period(options.checkpoint_every)
         self._saved_at = time.monotonic()
@@ -67,16 +77,17 @@ class CheckpointPolicy:
         due = stop or late or (self._steps is not None and step % self._steps == 0)
         return bool(self.enabled and due), bool(stop)
 
-    def save(self, eval_loss: float | None = None, overlap: bool = False) -> None:
-        """The step's checks must have passed."""
+    def save(self, evaluation: dict[str, float] | None = None, overlap: bool = False) -> None:
+        """The step's checks must have passed. `evaluation` is that of this very step."""
         self.publish()
         self._saved_at = time.monotonic()
         self._monitor.check_devices()
         if not self._options.compare_params and not self._monitor.all_finite():
             log.warning(f"step {self._engine.steps} is not finite, so it gets no checkpoint.")
             return
-        loss = eval_loss if eval_loss is None or math.isfinite(eval_loss) else None
-        self._saver.begin({"train": self._run}, loss, overlap, base=self._monitor.subject.base_model())
+        loss = (evaluation or {}).get("loss", math.nan)
+        entries, base = self._best.entries(evaluation), self._monitor.subject.base_model()
+        self._saver.begin({"train": self._run}, loss if math.isfinite(loss) else None, overlap, entries, base)
         if not overlap:
             self.publish()
 
@@ -105,8 +116,8 @@ class CheckpointPolicy:
         """Go back to the last checkpoint, or raise if that is not wanted or the fault has come back."""
         record, step = self._record, self._engine.steps
         self.publish()  # it was verified before this fault, and is the way back
-        # A step that the reference rejects would be rejected again.
-        if self._options.on_mismatch != "rollback" or any(finding.check == "reference" for finding in error.findings):
+        returns = any(finding.check in ("reference", "health") for finding in error.findings)  # on any device
+        if self._options.on_mismatch != "rollback" or returns:
             raise error
         if self.replaying:
             for finding in error.findings:
@@ -127,6 +138,7 @@ class CheckpointPolicy:
         log.warning(f"{error}\nrolling back to step {checkpoint.manifest['step']}, to replay with every step checked")
         self._failure, self._failed_step, self._failed_state = error, step, self._suspect_tensors(error)
         checkpoint.load(self._engine, keep_lr=True)
+        self._best.load(checkpoint.manifest)
         record.clear_findings(self._engine.steps)
         self._monitor.go_back()
         if record.folder is not None:

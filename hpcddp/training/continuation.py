@@ -11,7 +11,7 @@ from hpcddp.checkpointing.checkpoints import Checkpoint
 from hpcddp.config.options import Options
 from hpcddp.errors import UsageError
 from hpcddp.launch.logs import log
-from hpcddp.runs.folder import RunFolder, step_name, writing
+from hpcddp.runs.folder import AVERAGED_MODEL, RunFolder, step_name, writing
 from hpcddp.storage.hdf5 import open_snapshot
 from hpcddp.storage.manifest import refuse_foreign_steps, set_aside
 from hpcddp.training.resume import changed_options, describe_run, path_fields, resumes_inside_out
@@ -108,6 +108,8 @@ def go_back_to(folder: RunFolder, start: Checkpoint | None) -> None:
             published = start is not None and _is_inside(start, folder) and start.path.name == step_name(step)
             if finished is None or finished > step or not published:
                 log.info(f"kept the earlier model and its metrics in {_keep_finished(folder.path, finished)}")
+        if not os.path.lexists(folder.path / "model.h5"):  # a kill fell between the two
+            (folder.path / AVERAGED_MODEL).unlink(missing_ok=True)
         folder.cut_metrics(step)
         for path in set_aside(folder.path / "checkpoints", step):
             log.info(f"kept the later checkpoint as {path.name}")
@@ -123,5 +125,7 @@ def _keep_finished(run: Path, step: int | None) -> Path:
     if (run / snapshot).exists():
         (kept / "parity").mkdir()
         (run / snapshot).rename(kept / snapshot)
+    if (run / AVERAGED_MODEL).exists():
+        (run / AVERAGED_MODEL).rename(kept / AVERAGED_MODEL)
     (run / "model.h5").rename(kept / "model.h5")
     return kept

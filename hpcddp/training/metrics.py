@@ -10,11 +10,14 @@ from hpcddp.errors import UsageError, counted
 from hpcddp.launch.launchers import at_terminal
 from hpcddp.launch.logs import log
 from hpcddp.record import Record
+from hpcddp.training.held_out import describe
+from hpcddp.training.own_methods import OwnMethods
 from hpcddp.training.run_plan import RunPlan
 
 Listener = Callable[[dict[str, Any]], None]
 _SLOW_STEP_SECONDS = 10  # past which a job that prints nothing looks hung
 _RANKS_FILE_SECONDS = 10
+_SHOWN_VALUES = 3  # of the workload's own, beyond which a line is too long to read
 _BAR = "{n_fmt}/{total_fmt} |{bar}| {remaining} left{postfix}"
 
 
@@ -25,9 +28,11 @@ def clock(seconds: float) -> str:
 
 
 class MetricsLogger:
-    def __init__(self, record: Record, run_plan: RunPlan, engine: Engine, listener: Listener | None) -> None:
+    def __init__(
+        self, record: Record, run_plan: RunPlan, engine: Engine, own: OwnMethods, listener: Listener | None
+    ) -> None:
         self._record, self._run_plan, self._engine, self._listener = record, run_plan, engine, listener
-        self._job = record.job
+        self._job, self._own = record.job, own
         self._steps = self._logged_steps = 0
         self._seconds = self._logged_seconds = 0.0
         self._ranks_written = -float("inf")
@@ -62,9 +67,6 @@ class MetricsLogger:
     def log(self, evaluation: dict[str, float] | None) -> None:
         """Every rank must call it."""
         engine, run_plan, step = self._engine, self._run_plan, self._engine.steps
-        derive = run_plan.method("derived_metrics")
-        if evaluation is not None and derive is not None:
-            evaluation = evaluation | derive(evaluation)
         began = time.perf_counter()
         loss = engine.loss()  # waits for the device, whose time belongs to the steps
         self._seconds += time.perf_counter() - began
@@ -74,7 +76,7 @@ class MetricsLogger:
         line: dict[str, Any] = {
             "step": step,
             "loss": loss,
-            "lr": float(engine.optimizer.param_groups[0]["lr"]),
+            **self._own.logged(),
             "step_seconds": pace,
             "samples_per_second": run_plan.global_batch_size / pace,
             "grad_norm": engine.grad_norm(),
@@ -93,6 +95,7 @@ class MetricsLogger:
             return
         folder.append("metrics.jsonl", line)
         self._show(line)
+        self._own.on_log(line)
         if step == run_plan.last_step or time.monotonic() - self._ranks_written > _RANKS_FILE_SECONDS:
             columns = dict(zip(("compute_seconds", "step_seconds", "peak_memory_bytes"), zip(*ranks)))
             folder.write("ranks.json", {"step": step, "hosts": self._job.topology.hosts, **columns}, indent=None)
@@ -101,7 +104,9 @@ class MetricsLogger:
     def _show(self, line: dict[str, Any]) -> None:
         step, last = line["step"], self._run_plan.last_step
         unit = "tokens" if "tokens_per_second" in line else "samples"
-        text = f"loss {line['loss']:<8.5g} {line[unit + '_per_second']:,.0f} {unit}/s"
+        parts = [f"{name} {value:.4g}  " for name, value in line.get("train", {}).items()]
+        shown = "".join(parts) if len(parts) <= _SHOWN_VALUES else ""
+        text = f"loss {line['loss']:<8.5g} {shown}{line[unit + '_per_second']:,.0f} {unit}/s"
         if self._bar is not None:
             self._bar.set_postfix_str(text, refresh=False)
         elif self._run_plan.open_ended:
@@ -111,12 +116,15 @@ class MetricsLogger:
                 f"step {step:>{len(str(last))}}/{last}  {text}  {clock((last - step) * line['step_seconds'])} left"
             )
         if "eval" in line:
-            scores = "  ".join(f"{name} {value:.5g}" for name, value in line["eval"].items() if name != "samples")
-            log.info(f"held out at step {step}: {scores}  ({counted(line['eval']['samples'], 'sample')})")
+            log.info(f"held out at step {step}: {describe(line['eval'])}")
         if self._board is not None:
-            scalars = {**line, **{f"eval/{name}": value for name, value in line.get("eval", {}).items()}}
-            for name in scalars.keys() - {"step", "eval"}:
-                self._board.add_scalar(name, scalars[name], step)
+            for key, entry in line.items():
+                named = (
+                    {f"{key}/{name}": each for name, each in entry.items()} if isinstance(entry, dict) else {key: entry}
+                )
+                for name, value in named.items():
+                    if name != "step" and value is not None:
+                        self._board.add_scalar(name, value, step)
 
     def close(self) -> None:
         for output in (self._bar, self._board):

@@ -11,6 +11,8 @@ from hpcddp.checks.engine_subject import GradientCapture
 from hpcddp.errors import HpcddpError, UsageError, counted
 from hpcddp.launch.job import Job
 from hpcddp.launch.logs import log
+from hpcddp.training.average import start_average
+from hpcddp.training.own_methods import OwnMethods
 from hpcddp.training.run_plan import RunPlan
 from hpcddp.world import World
 
@@ -32,10 +34,12 @@ def extract_graphs(world: World, run_plan: RunPlan) -> None:
     engine = run_plan.build_engine(world)
     if run_plan.options.audit:  # capturing gradients is part of the graph
         GradientCapture(engine)
+    own, average = OwnMethods(run_plan, engine), start_average(engine, run_plan)
     steps = range(1, min(_STEPS, run_plan.last_step) + 1)
     for microbatches in run_plan.open_batches(engine).stream(steps, workers=0, pin=False):
-        engine.forward_backward_parts(microbatches)
-        engine.step()
+        own.take_step(microbatches)
+        if average is not None:
+            average.update()
     if run_plan.held_out is not None:
         engine.evaluate(itertools.islice(run_plan.evaluation_batches(engine.data_rank), 2))
     wrong_values(world.device)

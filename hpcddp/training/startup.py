@@ -1,6 +1,7 @@
 """From options to a running trainer. What can be refused is refused before any device opens."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,7 +9,7 @@ from hpcddp.backends import routing
 from hpcddp.backends.choice import BackendChoice, check_supported
 from hpcddp.backends.environment import extracting_graphs
 from hpcddp.checks.stalls import watching
-from hpcddp.config.options import DEFAULT_STALL_TIMEOUT, Options, parse_ranges
+from hpcddp.config.options import DEFAULT_STALL_TIMEOUT, STARTING_OPTIONS, Options, parse_ranges
 from hpcddp.config.settings import EngineConfig
 from hpcddp.errors import UsageError
 from hpcddp.launch import signals
@@ -17,6 +18,7 @@ from hpcddp.launch.job import Job
 from hpcddp.launch.logs import log
 from hpcddp.planning.choices import fixed_config, layout_of
 from hpcddp.record import Record
+from hpcddp.storage.manifest import is_of_train
 from hpcddp.training import continuation, resume
 from hpcddp.workloads.loading import warn_of_misnamed_methods
 from hpcddp.world import choose_backend, importing, open_world
@@ -37,7 +39,9 @@ def train(
         choice = choose_backend(job, options)
         if complete_options is not None:
             with importing():
-                options = job.channel.together(complete_options)
+                first, options = options, job.channel.together(complete_options)
+            if job.channel.any(any(getattr(first, name) != getattr(options, name) for name in STARTING_OPTIONS)):
+                choice = choose_backend(job, options)  # --config was not what it seemed, or not on every node
         return _train(job, choice, options, load_workload, listener)
 
 
@@ -77,19 +81,24 @@ def _train(
             from hpcddp.compat import import_compiler
             from hpcddp.training import precompile
             from hpcddp.training.checkpoint_policy import can_checkpoint
+            from hpcddp.training.own_methods import check_schedule_options
             from hpcddp.training.run_plan import check_optimizer_options, make_run_plan, method
             from hpcddp.training.trainer import Trainer
+            from hpcddp.training.warm_start import WarmStart
 
             import_compiler()
             workload = together(load_workload)
         warn_of_misnamed_methods(type(workload))
         together(lambda: check_optimizer_options(options, workload))
+        together(lambda: check_schedule_options(options, workload))
         if options.precompile:
             together(precompile.check_compiler)
         checkpoints = not extracting and can_checkpoint(record, options)
         start = None if extracting else resume.find_start(record, options)
         batch = None
         if start is not None:
+            if options.init_from is None and is_of_train(start.manifest):  # a resume need not name it again
+                options = replace(options, init_from=start.manifest["extra"]["train"]["options"].get("init_from"))
             batch = together(lambda: resume.saved_batch_size(start, options, workload, config.mesh(job.size).data_size))
         folder = record.folder
         if job.channel.on_root(lambda: folder and continuation.check_folder(folder, options, workload, start)):
@@ -97,6 +106,7 @@ def _train(
             return _finish(job, record, 0)
         if start is None and resume.wants_resume(options) and not extracting:
             log.info(f"{record.shown_path} has no checkpoint yet, so the run starts at step 1")
+        warm_start = WarmStart(job, options.init_from) if options.init_from and not (start or extracting) else None
         if prepare := method(workload, "prepare"):
             job.progress.mark("prepare()")
             together(lambda: prepare() if world.local_rank == 0 else None)
@@ -116,7 +126,7 @@ def _train(
                 job.channel.on_root(
                     lambda: continuation.check_last_step(folder, options, run_plan.last_step) if folder else None
                 )
-                trainer = Trainer(world, record, run_plan, start, checkpoints, listener)
+                trainer = Trainer(world, record, run_plan, start, checkpoints, listener, warm_start)
                 if choose is not None:
                     job.channel.on_root(lambda: folder.note("layout", **layout_of(run_plan.config)) if folder else None)
                 status = trainer.run()

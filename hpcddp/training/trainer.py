@@ -1,33 +1,31 @@
 """The training loop."""
 
-import math
 import time
-from contextlib import closing
-from dataclasses import asdict
+from contextlib import ExitStack, closing
 
 from hpcddp.checkpointing.checkpoints import Checkpoint
 from hpcddp.checks.engine_subject import EngineSubject
 from hpcddp.checks.monitor import Monitor
-from hpcddp.checks.reference.check import ReferenceCheck
-from hpcddp.checks.reference.judge import TrainingSpec
-from hpcddp.checks.reference.plain import has_batch_statistics
-from hpcddp.compat import Dropout
+from hpcddp.checks.snapshot.files import header
 from hpcddp.config.options import parse_patterns, parse_ranges
 from hpcddp.config.settings import CheckConfig
 from hpcddp.data.batches import Batch, seed_generators
-from hpcddp.errors import EXIT_STOPPED, ParityError, counted
+from hpcddp.errors import EXIT_STOPPED, ParityError
 from hpcddp.launch.logs import log
-from hpcddp.planning.choices import layout_words
 from hpcddp.record import Record
-from hpcddp.runs.folder import recorded_environment
+from hpcddp.runs.folder import AVERAGED_MODEL
+from hpcddp.training import reporting
+from hpcddp.training.average import start_average
 from hpcddp.training.base_model import base_model_of
 from hpcddp.training.checkpoint_policy import CheckpointPolicy
-from hpcddp.training.continuation import go_back_to
+from hpcddp.training.evaluator import Evaluator
 from hpcddp.training.metrics import Listener, MetricsLogger
+from hpcddp.training.own_methods import OwnMethods
 from hpcddp.training.profiling import Profiler
+from hpcddp.training.reference import reference_checks
 from hpcddp.training.resume import describe_for_checkpoints
 from hpcddp.training.run_plan import RunPlan
-from hpcddp.workloads.loading import field_values
+from hpcddp.training.warm_start import WarmStart
 from hpcddp.world import World
 
 
@@ -40,23 +38,35 @@ class Trainer:
         start: Checkpoint | None,
         checkpoints: bool,
         listener: Listener | None,
+        warm_start: WarmStart | None,
     ) -> None:
         self.record, self.run_plan, self.options, self.job = record, run_plan, run_plan.options, world.job
         options = self.options
-        self.engine, self.device = run_plan.build_engine(world), world.device
+        self.engine = run_plan.build_engine(world, warm_start) if warm_start else run_plan.build_engine(world)
+        self.device = world.device
         self.engine.parallel.ignored += parse_patterns(options.ignore_tensors)
         self.engine.tensors("extra_state")  # what no file can hold is refused now, and not at the end
         self.steps = run_plan.open_batches(self.engine)
+        self.own = OwnMethods(run_plan, self.engine)
+        self.average = start_average(self.engine, run_plan)
+        self.evaluator = Evaluator(self.engine, run_plan, self.own, self.average)
+        self.best = self.evaluator.best
         if start is not None:
             start.load(self.engine, keep_lr=True)
+            self.best.load(start.manifest)
         self.skipped = parse_ranges("--skip-steps", options.skip_steps)
+        self.facts = reporting.snapshot_facts(run_plan, self.engine)
         self.monitor = self._build_monitor()
         self.engine.add_hook(self.monitor)
         run = describe_for_checkpoints(record, run_plan, start)
-        self.checkpoint_policy = CheckpointPolicy(record, options, self.engine, self.monitor, checkpoints, run)
-        self._open_record(start)
-        self._announce(world, start)
-        self.metrics_logger = MetricsLogger(record, run_plan, self.engine, listener)
+        self.checkpoint_policy = CheckpointPolicy(
+            record, options, self.engine, self.monitor, self.best, checkpoints, run
+        )
+        reporting.open_record(record, run_plan, self.engine.steps, start)
+        reporting.announce(record, run_plan, self.engine, start)
+        if warm_start is not None and record.folder is not None:
+            record.folder.note("init_from", source=str(warm_start.source), **vars(warm_start.fit))
+        self.metrics_logger = MetricsLogger(record, run_plan, self.engine, self.own, listener)
         self.profiler = None
         if options.profile is not None and record.path is not None:
             steps = range(self.engine.steps + 1, run_plan.last_step + 1)
@@ -69,25 +79,10 @@ class Trainer:
         subject = EngineSubject(self.engine, config.audit, lambda step: self.steps.indices(step).tolist(), base)
         if config.enabled:
             subject.note_buffers()
-        more_checks = []
-        if options.reference:
-            scheduled = options.warmup_steps or options.schedule != "constant"
-            spec = TrainingSpec(
-                options=options,
-                build_model=run_plan.build_model,
-                build_optimizer=run_plan.build_optimizer,
-                loss=run_plan.workload.loss,
-                lr_factor=run_plan.lr_factor if scheduled else None,
-                samples=run_plan.samples,
-                global_batch_size=run_plan.global_batch_size,
-                data_size=self.engine.data_size,
-                microbatches=run_plan.microbatches,
-            )
-            more_checks.append(ReferenceCheck(subject, config, spec))
-        return Monitor(self.record, subject, config, more_checks, self._snapshot_facts())
+        return Monitor(self.record, subject, config, reference_checks(run_plan, subject, config), self.facts)
 
     def run(self) -> int:
-        """Train to the last step or a stop request, and return the exit status."""
+        """Train to the last step, the end of the patience or a stop request, and return the exit status."""
         if self.monitor.enabled:
             self.monitor.check_start()
         if self.options.on_mismatch == "rollback" and self.record.result.checkpoint is None:
@@ -100,16 +95,23 @@ class Trainer:
                 except ParityError as error:
                     self.checkpoint_policy.roll_back(error)
         self.checkpoint_policy.close()
-        self._conclude(finished)
+        if self.evaluator.mistake is not None:
+            raise self.evaluator.mistake
+        if finished and self.options.cleanup and self.record.folder is not None and not self.record.result.transient:
+            self.record.folder.remove_snapshots()
+        reporting.conclude(self.record, self.run_plan, self.monitor.interval, self.best, finished)
         return 0 if finished else EXIT_STOPPED
 
     def train(self) -> bool:
-        """The steps from where the engine stands. Returns whether it reached the last."""
-        options, engine, last = self.options, self.engine, self.run_plan.last_step
+        """The steps from where the engine stands. Returns whether the run has finished."""
+        options, engine, policy = self.options, self.engine, self.checkpoint_policy
+        last = engine.steps if self.best.out_of_patience else self.run_plan.last_step
         wanted = (step for step in range(engine.steps + 1, last + 1) if not self._skips(step))
         final = next((step for step in range(last, engine.steps, -1) if not self._skips(step)), None)
-        eval_loss = None
-        with closing(self.steps.stream(wanted, options.workers, pin=self.device.type == "cuda")) as batches:
+        evaluation = None
+        batches = self.steps.stream(wanted, options.workers, pin=self.device.type == "cuda")
+        # The last evaluation and model.h5 share one switch to the final weights, since switching back may round.
+        with closing(batches), ExitStack() as final_weights:
             for step in range(engine.steps + 1, last + 1):
                 if self._skips(step):
                     if not self._skips(step + 1) or step == last:
@@ -117,34 +119,40 @@ class Trainer:
                     engine.skip()
                     continue
                 began = time.perf_counter()
-                save, stop = self.checkpoint_policy.should_save_or_stop(step)
+                save, stop = policy.should_save_or_stop(step)
                 self.job.progress.mark("loading data", step)
                 microbatches = next(batches, None)
                 if microbatches is None:  # a stream's --epochs were over before this command
                     final = None
                     break
-                if self.steps.exhausted:
-                    final = step
-                self.take_step(microbatches, check=save or stop or step == final or self.checkpoint_policy.replaying)
+                final = step if self.steps.exhausted else final
+                evaluate = self.run_plan.held_out is not None and (step == final or self.evaluator.is_due(step))
+                # What is evaluated may turn out to be kept, so it is checked too.
+                self.take_step(microbatches, check=save or stop or evaluate or step == final or policy.replaying)
                 self.metrics_logger.count(time.perf_counter() - began)
 
                 evaluation = None
-                if self.run_plan.held_out and (
-                    step == final or (options.eval_every and step % options.eval_every == 0)
-                ):
-                    evaluation = engine.evaluate(
-                        self.run_plan.evaluation_batches(engine.data_rank), self.run_plan.method("metrics")
-                    )
-                if evaluation or step == final or step % options.log_interval == 0:
+                if evaluate:
+                    final_weights.enter_context(engine.final_weights())
+                    evaluation = self.evaluator.evaluate()
+                if evaluate or step == final or step % options.log_interval == 0:
                     self.metrics_logger.log(evaluation)
-                eval_loss = evaluation["loss"] if evaluation else None
-                if step != final and save:
-                    self.checkpoint_policy.save(eval_loss, overlap=not stop)
-                if step != final and stop:
-                    return False
-                if self.steps.exhausted:
+                if self.best.out_of_patience or self.steps.exhausted:
                     break
-        self._write_results(trained=final is not None, eval_loss=eval_loss)
+                if step == final:
+                    continue  # any steps that are left are skipped
+
+                final_weights.close()
+                stop = stop or self.evaluator.mistake is not None
+                if policy.enabled and (save or stop or self.best.step == step):
+                    policy.save(evaluation, overlap=not stop)
+                if stop:
+                    return False
+            self._write_models()
+        if final is not None:
+            self.monitor.save_last_snapshot()
+            if policy.enabled:  # last, so that a run that resumes from it finds everything else written
+                policy.save(evaluation)
         return True
 
     def take_step(self, microbatches: list[Batch], check: bool) -> None:
@@ -155,8 +163,11 @@ class Trainer:
         self.monitor.prepare_step(forced=check)
         # For layers that draw from Python's or NumPy's generator; the engine seeds torch's.
         seed_generators(self.options.seed, "step", step, engine.data_rank)
-        engine.forward_backward_parts(microbatches)
-        engine.step()
+        self.own.take_step(microbatches)
+        if self.own.after_step() and self.monitor.agreed_at == step:
+            self.monitor.check_now(gradients=False)  # on_step may have changed what is about to be saved
+        if self.average is not None:
+            self.average.update()
         if self.monitor.agreed_at == step:
             self.checkpoint_policy.on_step_verified()
         if self.profiler:
@@ -165,83 +176,10 @@ class Trainer:
     def _skips(self, step: int) -> bool:
         return any(step in span for span in self.skipped)
 
-    def _write_results(self, trained: bool, eval_loss: float | None) -> None:
-        """The checkpoint comes last, so a run that resumes from it finds everything else written."""
-        self.record.set_steps(self.engine.steps)
-        self.monitor.finish(snapshot=trained)
-        if self.checkpoint_policy.enabled and trained:
-            self.checkpoint_policy.save(eval_loss)
-
-    def _snapshot_facts(self) -> dict[str, object]:
-        model, run_plan = self.engine.model, self.run_plan
-        rates = [getattr(module, "p" if isinstance(module, Dropout) else "dropout", 0) for module in model.modules()]
-        return {
-            "seed": self.options.seed,
-            "global_batch_size": run_plan.global_batch_size,
-            "data_ranks": run_plan.mesh.data_size,
-            "microbatches": run_plan.microbatches,
-            "precision": self.options.precision,
-            "batch_sensitive": has_batch_statistics(model)
-            or any(isinstance(rate, float) and rate > 0 for rate in rates),
-            "environment": {
-                name: value for name, value in recorded_environment().items() if "ROUNDING" in name or "BF16" in name
-            },
-        }
-
-    def _open_record(self, start: Checkpoint | None) -> None:
-        record, options, step = self.record, self.options, self.engine.steps
-        assert record.path is not None
-        record.set_start(step, None if start is None else str(start.path), self.skipped)
-        if start is not None and start.path.parent == record.path / "checkpoints":
-            record.set_checkpoint(step)
-        self.job.channel.on_root(lambda: go_back_to(record.folder, start) if record.folder else None)
-        chosen = (
-            start is not None
-            and options.resume_from is not None
-            and start.path.name == options.resume_from.rstrip("/").rpartition("/")[2]
-        )
-        details = {
-            "step": step,
-            "resume_from": str(start.path) if start and chosen else None,
-            "skip_steps": options.skip_steps,
-        }
-        record.start("train", asdict(options), field_values(self.run_plan.workload), **details)
-
-    def _announce(self, world: World, start: Checkpoint | None) -> None:
-        job, run_plan, model = self.job, self.run_plan, self.engine.parallel
-        backend, count = model.backend, sum(map(math.prod, model.index.shapes.values()))
-        transport = f" over {'MPI' if backend.transport == 'mpi4py' else backend.transport}" if world.size > 1 else ""
-        log.info(
-            f"hpcddp: {counted(world.size, 'rank')} on {counted(len(job.topology.nodes), 'node')}, {backend.name} "
-            f"backend{transport} ({backend.choice.reason})"
-        )
-        layout = " ".join(layout_words(run_plan.config)[1:])
-        length = "until the stream ends" if run_plan.open_ended else counted(run_plan.last_step, "step")
-        log.info(
-            f"{self.options.workload}: {count:,} parameters, {layout}, global batch "
-            f"{run_plan.global_batch_size}, {length}, in {self.record.shown_path}"
-        )
-        if start is not None:
-            log.info(f"resumed from {start.path}")
-        if self.options.workers > job.topology.cpu_share:
-            log.warning(
-                f"{counted(self.options.workers, 'loader worker')} per rank share {job.topology.cpu_share:g} CPUs "
-                "with it; "
-                "use mpirun --bind-to none, or srun --cpus-per-task with --cpu-bind=none, or fewer --workers."
-            )
-
-    def _conclude(self, finished: bool) -> None:
-        record, result = self.record, self.record.result
-        if finished and self.options.cleanup and record.folder is not None and not result.transient:
-            record.folder.remove_snapshots()
-        record.show_checks()
-        interval = self.monitor.interval
-        if interval.measured:
-            often = "step" if interval.steps == 1 else f"{interval.steps:,} steps"
-            log.info(f"checking every {often} keeps the checks under 2% of the time")
-        if finished:
-            log.info(f"done: {record.shown_path / 'model.h5'}")
-        elif result.checkpoint == result.steps:
-            log.info(f"stopped on request after step {result.steps}; to go on, add --resume --out {record.shown_path}")
-        else:
-            log.warning(f"stopped on request after step {result.steps}, with no checkpoint of it.")
+    def _write_models(self) -> None:
+        """model.h5 comes last, since it marks the run as finished."""
+        record, step = self.record, self.engine.steps
+        record.set_steps(step)
+        if self.average is not None and record.path is not None:
+            self.average.write(record.path / AVERAGED_MODEL, self.monitor.subject, header(record, step, self.facts))
+        self.monitor.finish(snapshot=False)

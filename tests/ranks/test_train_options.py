@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import pytest
 import torch.distributed as dist
 
-from hpcddp.cli import train
+from hpcddp.cli import train_arguments
 from hpcddp.config.flags import RESERVED
 from hpcddp.workloads import loading
 from tests.launching import metrics_of
@@ -40,7 +40,7 @@ def test_epochs_count_in_decimal(command, epochs, samples, steps):
 
 @pytest.mark.ranks(1)
 def test_a_later_core_flag_leaves_a_workloads_field_alone(command, monkeypatch):
-    for module in (train, loading):  # as if --log-interval had come after the first release
+    for module in (train_arguments, loading):  # as if --log-interval had come after the first release
         monkeypatch.setattr(module, "RESERVED", RESERVED - {"log_interval"})
     command(f"{HERE}:OwnField --steps 2 --log-interval often", out="field")
     config = json.loads((command.out / "config.json").read_text())

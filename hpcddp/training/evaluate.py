@@ -1,0 +1,90 @@
+"""`evaluate`: the held-out metrics and the outputs of saved weights. Nothing in their run's folder changes."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from hpcddp.checks.stalls import watching
+from hpcddp.config.options import DEFAULT_STALL_TIMEOUT, Options
+from hpcddp.config.settings import EngineConfig
+from hpcddp.errors import UsageError, counted
+from hpcddp.launch.early_exit import refusing_early_exit
+from hpcddp.launch.job import Job
+from hpcddp.launch.logs import log
+from hpcddp.planning.choices import layout_words
+from hpcddp.record import Record
+from hpcddp.training.resume import keep_held_out
+from hpcddp.training.saved_run import SavedRun
+from hpcddp.workloads.loading import warn_of_misnamed_methods
+from hpcddp.world import World, choose_backend, importing, open_world
+
+
+@dataclass(frozen=True)
+class Request:
+    """Which weights to evaluate, and where their outputs go."""
+
+    run: Path
+    best: bool
+    ema: bool
+    predictions: Path | None
+
+
+def evaluate_run(
+    job: Job, first_options: Options, request: Request, complete: Callable[[SavedRun], tuple[Options, Any]]
+) -> dict[str, float]:
+    """Every rank must call it, inside `job.guard()`. `complete` gives the final options and the workload."""
+    together = job.channel.together
+    with refusing_early_exit(job), open_world(job, choose_backend(job, first_options), first_options) as world:
+        with importing():
+            from hpcddp.compat import import_compiler
+            from hpcddp.training.predictions import refuse_taken
+            from hpcddp.training.warm_start import find_source
+
+            import_compiler()
+        job.channel.on_root(lambda: request.predictions and refuse_taken(request.predictions))
+        source = find_source(job, request.run, request.best, request.ema)
+        run = job.channel.on_root(lambda: SavedRun.of(source))
+        with importing():
+            options, workload = together(lambda: complete(run))
+        warn_of_misnamed_methods(type(workload))
+        if run.checkpoint is not None:
+            keep_held_out(run.checkpoint, workload)
+        if callable(prepare := getattr(workload, "prepare", None)):
+            job.progress.mark("prepare()")
+            together(lambda: prepare() if world.local_rank == 0 else None)
+        timeout = DEFAULT_STALL_TIMEOUT if options.stall_timeout is None else options.stall_timeout
+        with watching(Record(job, world.backend.name, options.strategy), timeout):
+            return _evaluate(world, options, workload, source, request)
+
+
+def _evaluate(world: World, options: Options, workload: Any, source: Path, request: Request) -> dict[str, float]:
+    from hpcddp.training.held_out import describe, measure
+    from hpcddp.training.predictions import Predictions
+    from hpcddp.training.run_plan import make_run_plan
+    from hpcddp.training.warm_start import load_exactly
+
+    job = world.job
+    config = job.channel.together(lambda: EngineConfig.from_options(options))
+    job.channel.together(lambda: config.mesh(job.size))
+    run_plan = make_run_plan(job, world.backend.choice, options, workload, config, None)
+    if run_plan.held_out is None:
+        raise UsageError(
+            f"{type(workload).__name__} has no held-out data to evaluate; give it eval_dataset(), or the options with "
+            "which it has some."
+        ).on_every_rank()
+    engine = run_plan.build_engine(world, partial(load_exactly, source=source, ema=request.ema))
+    weights = f"{'the averaged weights of ' * request.ema}{source}"
+    log.info(f"evaluating {weights} on {counted(job.size, 'rank')}, {' '.join(layout_words(config)[1:])}")
+    with ExitStack() as stack:
+        predictions = None
+        if request.predictions is not None:
+            predictions = stack.enter_context(Predictions(engine.parallel, request.predictions))
+        evaluation = measure(engine, run_plan, predictions)
+        log.info(f"held out: {describe(evaluation, digits=8)}")
+        if predictions is not None:
+            predictions.publish(weights, evaluation)
+            log.info(f"predictions: {request.predictions}")
+    return evaluation
