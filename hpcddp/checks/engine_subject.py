@@ -27,14 +27,22 @@ class GradientCapture(Hook):
 
     def __init__(self, engine: Engine) -> None:
         self.armed, self._passes = True, engine.passes
-        self.sums: dict[str, GradientSum] = defaultdict(GradientSum)
+        self._engine, self._batch = engine, engine.batch
+        self._sums: dict[str, GradientSum] = defaultdict(GradientSum)
         self._hooks = engine.hook_local_gradients(self._add)
         self._handle = engine.add_hook(self)
 
     def before_step(self) -> None:
         self._hooks.follow_unfrozen()
-        for gradients in self.sums.values():
-            gradients.clear()
+
+    @property
+    def sums(self) -> dict[str, GradientSum]:
+        """Of the engine's current batch. A step may have several, and several optimizers may step on one."""
+        if self._batch is not self._engine.batch:
+            self._batch = self._engine.batch
+            for gradients in self._sums.values():
+                gradients.clear()
+        return self._sums
 
     def _add(self, name: str, gradient: Tensor) -> None:
         if self.armed and not self._passes.repeating:
@@ -89,6 +97,11 @@ class EngineSubject(Subject):
         if self._capture is not None:
             # On a lazy backend, capturing on some steps only would make two graphs.
             self._capture.armed = checked or self._parallel.backend.lazy
+
+    def which_update(self) -> str:
+        """A sentence for a finding, where a step has several optimizers."""
+        name = self.engine.batch.stepping
+        return f" It showed after an update by the optimizer {name!r}." if name else ""
 
     def loss_is_bad(self, checked: bool) -> bool:
         # Where reading the loss is free, a NaN is caught at the step that made it.

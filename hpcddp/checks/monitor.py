@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, NoReturn, TypeVar
 
 from hpcddp.checks.base import Check, CheckOutcome
+from hpcddp.checks.engine_subject import EngineSubject
 from hpcddp.checks.interval import Interval, Moment
 from hpcddp.checks.registry import checks_for
 from hpcddp.checks.replicas.check import CLAIMS, ReplicasAndFinite
@@ -91,6 +92,17 @@ class Monitor(Hook):
         self._prepared = self._due = self._verified = False
         self._record.set_steps(max(step, self._record.result.steps))  # a script may have several optimizers
         self._record.count_steps()
+        self._check_update(step, due)
+
+    def between_updates(self) -> None:
+        """Each update of a step is checked as a step with one would be."""
+        step, agreed_at = self.subject.steps + 1, self.agreed_at
+        self._check_update(step, self._due)
+        self.agreed_at, self._verified = agreed_at, False
+        for check in self._checks if self._due else ():
+            self._timed(check, check.before_step, step)
+
+    def _check_update(self, step: int, due: bool) -> None:
         bad_loss = self.enabled and self.subject.loss_is_bad(due)
         asked = [check for check in self._checks if due or check.has_news()]
         if due or asked or bad_loss:
@@ -198,6 +210,8 @@ class Monitor(Hook):
         self._failed = findings
         for finding in findings:
             self._record.mark_failed(finding.check)
+            if isinstance(self.subject, EngineSubject) and finding.check != "reference":  # which has the whole step
+                finding.evidence += self.subject.which_update()
         self._record.record_findings(findings, EXIT_PARITY)
         try:
             path = self._snapshot(step, findings)
