@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from torch import nn
 
@@ -11,33 +12,40 @@ from hpcddp.checks.engine_subject import EngineSubject
 from hpcddp.checks.reference.check import ReferenceCheck
 from hpcddp.checks.reference.judge import TrainingSpec
 from hpcddp.checks.reference.modules.check import ModuleCheck
+from hpcddp.checks.reference.modules.comparison import ModuleComparison
 from hpcddp.checks.reference.one_process import OneProcess
 from hpcddp.checks.reference.sizing import TooLarge
 from hpcddp.config.settings import CheckConfig
 from hpcddp.data.batches import IndexedDataset
+from hpcddp.engine.engine import Engine
 from hpcddp.launch.logs import log
 from hpcddp.training.run_plan import RunPlan
 
 
-def runs_unasked(run_plan: RunPlan, subject: EngineSubject) -> bool:
+def runs_unasked(run_plan: RunPlan, engine: Engine) -> bool:
     """On an accelerator, a new run compares its modules once. Hooks cannot see into a compiled model."""
     options = run_plan.options
-    wanted = options.reference is None and options.compare_params and subject.engine.parallel.backend.name != "cpu"
-    return wanted and not (subject.steps or options.compile or run_plan.method("train_step"))
+    wanted = options.reference is None and options.compare_params and engine.parallel.backend.name != "cpu"
+    return wanted and not (engine.steps or options.compile or run_plan.method("train_step"))
+
+
+def _model_and_loss(run_plan: RunPlan) -> tuple[nn.Module, Callable[..., object]]:
+    workload = copy.copy(run_plan.workload)  # which may keep the model that it builds
+    return replace(run_plan, workload=workload).build_model(), workload.loss
+
+
+def trace_reference(run_plan: RunPlan, engine: Engine) -> None:
+    """After a first step whose graphs are being extracted, trace the pass that would follow it."""
+    ModuleComparison(engine, partial(_model_and_loss, run_plan), OneProcess()).trace()
 
 
 def reference_checks(run_plan: RunPlan, subject: EngineSubject, config: CheckConfig) -> list[Check]:
     """Whole steps where one process can repeat them, and else module by module. Every rank must call it."""
     options = run_plan.options
-    if not (options.reference or runs_unasked(run_plan, subject)):
+    if not (options.reference or runs_unasked(run_plan, subject.engine)):
         return []
-
-    def model_and_loss() -> tuple[nn.Module, Callable[..., object]]:
-        workload = copy.copy(run_plan.workload)  # which may keep the model that it builds
-        return replace(run_plan, workload=workload).build_model(), workload.loss
-
     one_process = OneProcess()
-    modules = ModuleCheck(subject, config, model_and_loss, one_process, asked=bool(options.reference))
+    modules = ModuleCheck(subject, config, partial(_model_and_loss, run_plan), one_process, asked=bool(options.reference))
     if not options.reference:
         return [modules]
     if not isinstance(run_plan.samples, IndexedDataset):

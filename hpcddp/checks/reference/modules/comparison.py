@@ -83,6 +83,13 @@ class ModuleComparison:
         found.verdict.left_out[WHOLE] = "the code between its blocks needs the whole model in one process"
         return found
 
+    def trace(self) -> None:
+        """Only the extra pass, for a compiler that collects graphs ahead of the run."""
+        free = sizing.free_memory(self._job)
+        units = self._job.channel.on_root(lambda: self._prepare(free))
+        if not isinstance(units, str):
+            self._record([unit for unit in units.weights if unit != WHOLE], units.rare)
+
     @contextmanager
     def _on_its_own(self) -> Iterator[None]:
         running = self._one_process.running(self._job, "the reference modules")
