@@ -319,6 +319,11 @@ def communication_hooks(wrapper: nn.parallel.DistributedDataParallel) -> list[tu
     return list(wrapper._comm_hooks)
 
 
+def is_flattened_by_fsdp(parameter: Tensor) -> bool:
+    """Whether the first FSDP keeps it in a flat parameter, or it is one."""
+    return getattr(parameter, "_fsdp_flattened", False)
+
+
 def forward_keywords() -> dict[str, Any]:
     """Inside a global forward pre-hook, the call's keyword arguments, which torch passes to no such hook."""
     frame: FrameType | None = sys._getframe(1)
