@@ -16,7 +16,7 @@ from hpcddp.compat import BatchNorm, gradient_hooks, plain_name
 from hpcddp.data.batches import seed_generators
 from hpcddp.parallel.module_state import ModuleState
 from hpcddp.tensors.digests import digests_of
-from hpcddp.tensors.host import to_host
+from hpcddp.tensors.host import to_host, write_into
 from hpcddp.tensors.nested import batch_rows, call
 
 
@@ -115,7 +115,7 @@ class PlainModel:
             if tensor.layout is not torch.strided:
                 tensor.data = values if values.layout is tensor.layout else values.to_sparse(layout=tensor.layout)
             elif tensor.shape == values.shape:
-                tensor.data.copy_(values)
+                write_into(tensor.data, values)
             else:  # a buffer that grows
                 tensor.data = values.clone()
 
