@@ -1,14 +1,8 @@
 """Which form of the reference check a run gets."""
 
-import copy
-from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
-
-from torch import nn
-
 from hpcddp.checks.base import Check
 from hpcddp.checks.engine_subject import EngineSubject
+from hpcddp.checks.own_step.check import OwnStepReference, needs_own_reference
 from hpcddp.checks.reference.check import ReferenceCheck
 from hpcddp.checks.reference.judge import TrainingSpec
 from hpcddp.checks.reference.modules.check import ModuleCheck
@@ -18,6 +12,7 @@ from hpcddp.checks.reference.sizing import TooLarge
 from hpcddp.config.settings import CheckConfig
 from hpcddp.data.batches import IndexedDataset
 from hpcddp.engine.engine import Engine
+from hpcddp.errors import UsageError
 from hpcddp.launch.logs import log
 from hpcddp.training.run_plan import RunPlan
 
@@ -29,14 +24,13 @@ def runs_unasked(run_plan: RunPlan, engine: Engine) -> bool:
     return wanted and not (engine.steps or options.compile or run_plan.method("train_step"))
 
 
-def _model_and_loss(run_plan: RunPlan) -> tuple[nn.Module, Callable[..., object]]:
-    workload = copy.copy(run_plan.workload)  # which may keep the model that it builds
-    return replace(run_plan, workload=workload).build_model(), workload.loss
+def _comparison(run_plan: RunPlan, engine: Engine, one_process: OneProcess) -> ModuleComparison:
+    return ModuleComparison(engine, run_plan.build_model, getattr(run_plan.workload, "loss", None), one_process)
 
 
 def trace_reference(run_plan: RunPlan, engine: Engine) -> None:
     """After a first step whose graphs are being extracted, trace the pass that would follow it."""
-    ModuleComparison(engine, partial(_model_and_loss, run_plan), OneProcess()).trace()
+    _comparison(run_plan, engine, OneProcess(run_plan.workload)).trace()
 
 
 def reference_checks(run_plan: RunPlan, subject: EngineSubject, config: CheckConfig) -> list[Check]:
@@ -44,18 +38,19 @@ def reference_checks(run_plan: RunPlan, subject: EngineSubject, config: CheckCon
     options = run_plan.options
     if not (options.reference or runs_unasked(run_plan, subject.engine)):
         return []
-    one_process = OneProcess()
-    modules = ModuleCheck(subject, config, partial(_model_and_loss, run_plan), one_process, asked=bool(options.reference))
+    one_process = OneProcess(run_plan.workload)
+    modules = ModuleCheck(subject, config, _comparison(run_plan, subject.engine, one_process), bool(options.reference))
     if not options.reference:
         return [modules]
     if not isinstance(run_plan.samples, IndexedDataset):
+        _refuse_train_step(run_plan, "one process cannot repeat the steps of a stream")
         log.info("one process cannot repeat the steps of a stream, so --reference compares module by module")
         return [modules]
     spec = TrainingSpec(
         options=options,
         build_model=run_plan.build_model,
         build_optimizer=run_plan.build_optimizer,
-        loss=run_plan.workload.loss,
+        loss=getattr(run_plan.workload, "loss", None),  # type: ignore[arg-type]  # a train_step needs none
         lr_factor=run_plan.lr_factor if options.warmup_steps or options.schedule != "constant" else None,
         samples=run_plan.samples,
         global_batch_size=run_plan.global_batch_size,
@@ -63,7 +58,18 @@ def reference_checks(run_plan: RunPlan, subject: EngineSubject, config: CheckCon
         microbatches=run_plan.microbatches,
     )
     try:
+        if needs_own_reference(subject.engine):
+            return [OwnStepReference(subject, config, spec, run_plan.workload, one_process)]
         return [ReferenceCheck(subject, config, spec, one_process, modules.with_module)]
     except TooLarge as reason:
+        _refuse_train_step(run_plan, "a whole step of this model does not fit in one process")
         log.warning(str(reason))
         return [modules]
+
+
+def _refuse_train_step(run_plan: RunPlan, why: str) -> None:
+    if run_plan.method("train_step"):
+        raise UsageError(
+            f"--reference compares a workload's own train_step only as a whole, and {why}; verify a small model on a "
+            "dataset(), and then drop --reference."
+        ).on_every_rank()

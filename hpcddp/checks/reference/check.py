@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hpcddp.checks.base import Check, CheckOutcome
 from hpcddp.checks.engine_subject import EngineSubject
+from hpcddp.checks.own_step.surroundings import Surroundings
 from hpcddp.checks.reference import diagnosis, sizing
 from hpcddp.checks.reference.judge import Judge, ObservedStep, TrainingSpec
 from hpcddp.checks.reference.modules.check import CLAIM
@@ -45,15 +46,16 @@ class ReferenceCheck(Check):
         subject: EngineSubject,
         config: CheckConfig,
         spec: TrainingSpec,
-        one_process: OneProcess | None = None,
-        with_module: Callable[[Finding], Finding] = lambda finding: finding,
+        one_process: OneProcess,
+        with_module: Callable[[Finding], Finding],
     ) -> None:
         """Raises `TooLarge` on every rank where rank 0 cannot repeat a step."""
         super().__init__(subject, config)
         self._engine, self._job, self._spec = subject.engine, subject.job, spec
         self._parallel = subject.engine.parallel
         self._remaining = spec.options.reference or 0
-        self._one_process, self._with_module = one_process or OneProcess(), with_module
+        self._one_process, self._with_module = one_process, with_module
+        self._surroundings = Surroundings(subject.engine)
         self._judge: Judge  # on rank 0
         self._observed: ObservedStep | None = None
         self._last_step = 0  # that was compared
@@ -64,7 +66,7 @@ class ReferenceCheck(Check):
     @contextmanager
     def _on_its_own(self, phase: str) -> Iterator[None]:
         """The user's code on rank 0 alone. Each layer and gradient counts as progress, so a hang is a stall."""
-        with self._one_process.running(self._job, phase) as mark, ExitStack() as stack:
+        with self._one_process.running(self._job, phase) as mark, self._surroundings.kept(), ExitStack() as stack:
             for parameter in self._judge.plain.parameters.values() if hasattr(self, "_judge") else ():
                 if parameter.requires_grad:
                     stack.enter_context(parameter.register_hook(mark))
@@ -76,6 +78,7 @@ class ReferenceCheck(Check):
         sizing.check_weights_fit(weight_bytes, free)
         with self._on_its_own("preparing the reference"):
             judge = self._judge = Judge(spec, backend.epsilon(spec.options.precision))
+            judge.plain.on_reset = self._surroundings.rewind
             traits = judge.traits()
         follows_split = traits.batch_statistics or traits.torch_random or spec.samples.collate_is_random
         same_draws = backend.on_host and self._parallel.mesh.data_size == self._job.size and not spec.options.compile
@@ -115,6 +118,10 @@ class ReferenceCheck(Check):
         if step != self._last_step + 1:
             self._catch_up()
         self._last_step = step
+        self._surroundings.begin()
+        if self._job.rank == 0 and self._surroundings.sets_rates:
+            self._judge.adopt_rates(group_settings(self._engine.optimizer), self._engine.update.rates.peaks())
+            self._surroundings.copy_settings(self._judge.plain.model)
 
         def seed_of(data_rank: int, microbatch: int) -> int:
             return self._engine.seed_of(microbatch, data_rank, step)
@@ -145,7 +152,7 @@ class ReferenceCheck(Check):
         modules = ModuleState(engine.model.modules())
         at_risk = engine.tensors("weights") if self._method.writes else []
         saved = {local.key: local.host().clone() for local in at_risk}
-        with engine.eval_mode():
+        with engine.eval_mode(), self._surroundings.kept():
             uncached = ModuleState(engine.model.modules())  # what eval mode caches is part of one microbatch's graph
             restore = torch.compiler.disable(lambda *_: uncached.restore())
             with self._parallel.root.register_forward_pre_hook(restore, prepend=True):

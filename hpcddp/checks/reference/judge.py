@@ -17,6 +17,7 @@ from hpcddp.config.options import Options
 from hpcddp.data.batches import Batch, IndexedDataset, StepLoader
 from hpcddp.engine.learning_rates import find_schedulers
 from hpcddp.parallel.optimizer import is_torch_class
+from hpcddp.parallel.sync_batch_norm import synchronise
 from hpcddp.tensors.host import to_host
 from hpcddp.tensors.nested import map_leaves
 from hpcddp.tensors.objects import from_bytes
@@ -78,6 +79,7 @@ class Judge:
         with torch.random.fork_rng([]):
             model = spec.build_model()
             optimizer = spec.build_optimizer(model)
+        synchronise(model)
         if callable(getattr(optimizer, "train", None)):  # as schedule-free optimizers ask
             optimizer.train()  # type: ignore[attr-defined]
         self._peak_lrs = [float(group["lr"]) for group in optimizer.param_groups]
@@ -131,6 +133,11 @@ class Judge:
             own.load_state_dict(copy.deepcopy(theirs.state_dict()))
         for group, settings in zip(self.plain.optimizer.param_groups, groups):
             group.update(settings)
+
+    def adopt_rates(self, groups: list[dict[str, Any]], peaks: list[float]) -> None:
+        """Take over the settings that a workload's scheduler() or on_step() has made between steps."""
+        self.adopt_settings(groups, [])
+        self._peak_lrs = peaks
 
     def _batches(self, run: ObservedStep, by_rank: bool, data_ranks: int | None = None) -> list[Microbatch]:
         spec = self._spec

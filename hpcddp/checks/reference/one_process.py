@@ -19,7 +19,9 @@ from hpcddp.parallel.data_ranks import DataRanks
 class OneProcess:
     """Every rank must make it together; only rank 0 may use it."""
 
-    def __init__(self) -> None:
+    def __init__(self, workload: object) -> None:
+        self._attributes: dict[str, object] = getattr(workload, "__dict__", {})
+        self._own_attributes: dict[str, object] = {}
         self._data_ranks, self._joins = DataRanks(), 0
         self._group: Any = None
         if dist.is_initialized() and dist.get_world_size() > 1:
@@ -42,12 +44,28 @@ class OneProcess:
 
         with (
             self._one_rank(),
+            self._own_objects(),
             self._data_ranks.serving(),
             hooks.register_module_parameter_registration_hook(mark),
             hooks.register_module_forward_pre_hook(mark),
         ):
             mark()
             yield mark
+
+    @contextmanager
+    def _own_objects(self) -> Iterator[None]:
+        """A workload may keep the model that it builds. The run must go on with its own, and the reference too."""
+        before = dict(self._attributes)
+        self._attributes.update(self._own_attributes)
+        try:
+            yield
+        finally:
+            changed = {name: value for name, value in self._attributes.items() if value is not before.get(name)}
+            self._own_attributes = {
+                name: one for name, one in changed.items() if not isinstance(one, int | float | str)
+            }
+            self._attributes.clear()
+            self._attributes.update(before)
 
     @contextmanager
     def _one_rank(self) -> Iterator[None]:

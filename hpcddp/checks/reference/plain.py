@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -75,8 +75,9 @@ class Traits:
 
 
 def has_batch_statistics(model: nn.Module) -> bool:
-    """Whether a sample's output depends on the others in its batch, as far as BatchNorm is the reason."""
+    """Whether a sample's output depends on how its batch is split, as far as BatchNorm is the reason."""
     norms = [module for module in model.modules() if isinstance(module, BatchNorm)]
+    norms = [norm for norm in norms if not (isinstance(norm, nn.SyncBatchNorm) and norm.training)]
     return any(norm.training or norm.running_mean is None for norm in norms)
 
 
@@ -94,6 +95,7 @@ class PlainModel:
         self.model, self.optimizer, self._loss = model, optimizer, loss
         self._clip_norm, self._clip_norm_type = clip
         self._bf16 = precision == "bf16"
+        self.on_reset: Callable[[], None] = lambda: None  # for state outside the model
         self.parameters = {plain_name(name): parameter for name, parameter in model.named_parameters()}
         self.load({key: tensor.detach().clone() for key, tensor in self.tensors().items()})
 
@@ -123,6 +125,7 @@ class PlainModel:
         """Undo whatever was computed since `load`."""
         self._attributes.restore()
         self._assign(self.start)
+        self.on_reset()
         if evaluating:
             self.model.eval()
         if nudge is not None:
@@ -136,6 +139,7 @@ class PlainModel:
         """The summed loss, and what to divide it by."""
         with torch.autocast("cpu", torch.bfloat16, enabled=self._bf16):
             value = self._loss(call(self.model, batch.inputs), batch.target)
+        value = value["loss"] if isinstance(value, Mapping) else value
         if isinstance(value, tuple | list):
             return value[0].double().sum(), float(value[1])
         rows = batch_rows(batch.inputs, batch.target)

@@ -5,9 +5,8 @@ from dataclasses import replace
 
 from hpcddp.checks.base import Check, CheckOutcome
 from hpcddp.checks.engine_subject import EngineSubject
-from hpcddp.checks.reference.modules.comparison import Findings, ModelAndLoss, ModuleComparison
+from hpcddp.checks.reference.modules.comparison import Findings, ModuleComparison
 from hpcddp.checks.reference.modules.taps import is_inside
-from hpcddp.checks.reference.one_process import OneProcess
 from hpcddp.config.settings import CheckConfig
 from hpcddp.errors import Finding, UsageError, name_some
 from hpcddp.launch.logs import log
@@ -25,11 +24,9 @@ class ModuleCheck(Check):
     claim = CLAIM
     in_budget = False
 
-    def __init__(
-        self, subject: EngineSubject, config: CheckConfig, build: ModelAndLoss, one_process: OneProcess, asked: bool
-    ) -> None:
+    def __init__(self, subject: EngineSubject, config: CheckConfig, comparison: ModuleComparison, asked: bool) -> None:
         super().__init__(subject, config)
-        self._comparison = ModuleComparison(subject.engine, build, one_process)
+        self._comparison = comparison
         self._asked, self._done = asked, False
         self._parallel = subject.engine.parallel
 

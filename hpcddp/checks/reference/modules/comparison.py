@@ -4,10 +4,12 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import nn
 
 from hpcddp.backends.base import host_memory
+from hpcddp.checks.own_step.surroundings import Surroundings
 from hpcddp.checks.reference import sizing
 from hpcddp.checks.reference.modules.extra_pass import repeat_first, undone
 from hpcddp.checks.reference.modules.observed import Observed
@@ -18,12 +20,12 @@ from hpcddp.checks.reference.plain import generator_states, generators_kept
 from hpcddp.engine.engine import Engine
 from hpcddp.errors import format_bytes
 from hpcddp.parallel.build import build_here
+from hpcddp.parallel.sync_batch_norm import synchronise
 from hpcddp.tensors.transfer import gather_whole
 
 _WHOLE_BYTES = 1 << 28  # of weights, up to which a model runs in one piece, which also compares the code between blocks
 _RECORDING_BYTES = 1 << 30
 _COPIES = 6  # of a unit's weights: the run's and the copy's, the gradients of both, and room to compare them
-ModelAndLoss = Callable[[], tuple[nn.Module, Callable[..., object]]]
 
 
 @dataclass
@@ -45,9 +47,9 @@ class _Units:
 class ModuleComparison:
     """It takes the modules' inputs in one more pass over the step's first microbatch, of which nothing is kept."""
 
-    def __init__(self, engine: Engine, build: ModelAndLoss, one_process: OneProcess) -> None:
+    def __init__(self, engine: Engine, build: Callable[[], nn.Module], loss: Any, one_process: OneProcess) -> None:
         self._engine, self._model, self._job = engine, engine.parallel, engine.parallel.job
-        self._build, self._one_process = build, one_process
+        self._build, self._loss, self._one_process = build, loss, one_process
         self._as_built = settings_of(engine.model)
         self._plain: PlainCopy  # on rank 0
 
@@ -93,27 +95,21 @@ class ModuleComparison:
     @contextmanager
     def _on_its_own(self) -> Iterator[None]:
         running = self._one_process.running(self._job, "the reference modules")
-        with running, generators_kept(), self._model.backend.seeded(0):
+        with running, generators_kept(), self._model.backend.seeded(0), Surroundings(self._engine).kept():
             yield
 
     def _prepare(self, free: int) -> _Units | str:
-        losses = []
-
-        def build() -> nn.Module:
-            model, loss = self._build()
-            losses.append(loss)
-            return model
-
         def unrepeatable() -> object:
             return generator_states(), self._one_process.collectives
 
         with self._on_its_own():
             try:
-                model = build_here(build, (0, free), whole_here=False).module
+                model = build_here(self._build, (0, free), whole_here=False).module
+                synchronise(model)
             except Exception as error:  # the check must not end the run
                 return f"no second copy of it could be built: {str(error).splitlines()[0]}"
         epsilon = self._model.backend.epsilon(self._model.config.precision)
-        plain = self._plain = PlainCopy(model, losses[-1], epsilon, unrepeatable)
+        plain = self._plain = PlainCopy(model, self._loss, epsilon, unrepeatable)
         weights, rare, too_large = {}, {}, []
         for unit in [WHOLE, *plain.units()]:
             own = plain.weights_of(unit)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from hpcddp.checks.own_step.surroundings import Surroundings
 from hpcddp.engine.batch import StepBatch
 from hpcddp.engine.engine import Engine
 from hpcddp.parallel.module_state import ModuleState
@@ -17,14 +18,12 @@ def undone(engine: Engine) -> Iterator[None]:
     # A forward pass may write to weights, and a backward pass to the buffer that holds the reduced gradients.
     pieces = [piece for piece in engine.tensors("weights", "grads") if not piece.tensor.is_sparse]
     saved = {piece.key: piece.host().clone() for piece in pieces}
-    modules, workload = ModuleState(engine.model.modules()), engine.further_state.get("workload")
-    snapshot = workload and workload.snapshot()
+    modules = ModuleState(engine.model.modules())
     for parameter in parameters:
         parameter.grad = None
-    yield
+    with Surroundings(engine).kept():
+        yield
     modules.restore()
-    if workload:
-        workload.put_back(snapshot)
     for parameter, gradient in zip(parameters, gradients):
         parameter.grad = gradient
     for piece in engine.tensors("weights", "grads"):

@@ -61,11 +61,10 @@ class Recording:
 
 
 def settings_of(model: nn.Module) -> Settings:
-    """The numbers, flags and words that its modules hold, but for those that a checkpoint may have set."""
+    """What a second copy is sure to have too: not floats, which may be drawn, nor what a checkpoint may have set."""
     stateless = [module for module in model.modules() if type(module).get_extra_state is nn.Module.get_extra_state]
-    return {
-        (one, name): value for one in stateless for name, value in attributes(one).items() if type(value) in _SIMPLE
-    }
+    found = {(module, name): value for module in stateless for name, value in attributes(module).items()}
+    return {key: value for key, value in found.items() if type(value) in _SIMPLE and type(value) is not float}
 
 
 @contextmanager
