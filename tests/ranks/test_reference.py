@@ -209,4 +209,4 @@ def test_waiting_in_the_users_code_counts_as_a_stall(command, job, monkeypatch):
 def test_slurms_memory_limit_is_respected(command, monkeypatch):
     monkeypatch.setenv("SLURM_MEM_PER_NODE", "64")  # MiB, which the ranks have used up by themselves
     command(flags("Writes"), status=2)
-    assert "--reference needs about" in command.output
+    assert "--reference could compare no module" in command.output

@@ -230,13 +230,16 @@ def test_more_microbatches_make_no_larger_graph_and_no_new_one(train, strategy):
 
 def test_split_by_sizes_is_right_or_the_run_warns(train):
     """`make test-xla` runs this with XLA_DISABLE_FUNCTIONALIZATION at 0 and at 1."""
-    train(f"--workload tests.xla.models:Fused --steps 3 {SGD} --eval-every 0")
+    result = train(f"--workload tests.xla.models:Fused --steps 3 {SGD} --eval-every 0")
     model = oracle.train(models.Fused(), 3, 8, oracle.sgd())[0]
     right = oracle.largest_gap(hpcddp.load_weights(train.out), model) < 1e-6
     warned = "XLA_DISABLE_FUNCTIONALIZATION=1 makes" in train.output
     assert (right, warned) == (
         (False, True) if os.environ.get("XLA_DISABLE_FUNCTIONALIZATION") == "1" else (True, False)
     )
+    named = [(found["module"], "not the one that trains" in found["evidence"]) for found in result["warnings"]]
+    assert named == ([] if right else [("0", True)])
+    assert (result["checks"]["reference"]["status"] == "passed") == right
 
 
 @pytest.mark.parametrize(
