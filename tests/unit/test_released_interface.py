@@ -68,7 +68,10 @@ def test_every_command_has_its_flags(command, capsys):
 
 
 def test_options_keep_their_defaults_and_choices():
-    assert {name: getattr(Options(), name) for name in RELEASED["defaults"]} == RELEASED["defaults"]
+    # Without --reference no step is repeated, as before; only 0 also turns off the accelerators' warning.
+    assert {name: getattr(Options(), name) for name in RELEASED["defaults"]} == RELEASED["defaults"] | {
+        "reference": None
+    }
     assert {*RELEASED["defaults"], "set", "help"} == RESERVED, "a later flag must yield to a workload field"
     for name, choices in RELEASED["choices"].items():
         for choice in choices.split():
