@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from hpcddp.backends.group import Group
+from hpcddp.compat import version_of
 from hpcddp.errors import UsageError
 from hpcddp.parallel.blocks import count_parameters
 from hpcddp.parallel.tensor.layers import GradientSums, change_hidden, split_layers
@@ -24,6 +25,7 @@ from hpcddp.parallel.tensor.plan import TensorPlan
 from hpcddp.parallel.tensor.styles import WITHOUT
 from hpcddp.parallel.tensor.vocabulary import whole_logits
 from hpcddp.parallel.weights import replace_values
+from hpcddp.tensors.digests import digests_of
 from hpcddp.tensors.layout import Layout
 from hpcddp.tensors.nested import batch_rows, call, map_leaves, take_rows, tensors_in
 from hpcddp.tensors.placement import LocalTensor
@@ -98,6 +100,19 @@ def _trial_type(parameter: Tensor) -> torch.dtype:
     return torch.promote_types(parameter.dtype, torch.float32) if parameter.is_floating_point() else parameter.dtype
 
 
+def _trial_values(parameter: Tensor, seed: int) -> Tensor:
+    if not (parameter.is_floating_point() or parameter.is_complex()):  # perhaps indices, of which 0 is valid
+        return torch.zeros(parameter.shape, dtype=parameter.dtype)
+    generator = torch.Generator().manual_seed(1000 + seed)  # apart from the seeds of the input and the gradient
+    values = torch.randn(parameter.shape, dtype=_trial_type(parameter), generator=generator)
+    return values.mul_(values.shape[-1] ** -0.5) if values.dim() > 1 else 1 + values / 10
+
+
+def _fingerprints(model: nn.Module) -> list[tuple[bytes, int]]:
+    parameters: list[Tensor] = list(model.parameters())
+    return list(zip(digests_of(parameters), map(version_of, parameters)))
+
+
 def _short_input(model: nn.Module, inputs: Any, degree: int) -> Any:
     """One sample, and of a Hugging Face decoder's only the first tokens."""
     config = getattr(model, "config", None)
@@ -120,13 +135,11 @@ def _outcome(model: nn.Module, run: Any) -> dict[str, Tensor | None]:
 
 def _compare(outline: nn.Module, plan: TensorPlan, sequence: bool, what: str, run: Any) -> None:
     twins = [copy.deepcopy(outline) for _ in range(plan.degree)]
-    for parameter in outline.parameters():
-        if not (parameter.is_floating_point() or parameter.is_complex()):  # perhaps indices, of which 0 is valid
-            replace_values(parameter, torch.zeros(parameter.shape, dtype=parameter.dtype))
-            continue
-        values = torch.randn(parameter.shape, dtype=_trial_type(parameter))
-        replace_values(parameter, values.mul_(values.shape[-1] ** -0.5) if values.dim() > 1 else 1 + values / 10)
+    for seed, parameter in enumerate(outline.parameters()):
+        replace_values(parameter, _trial_values(parameter, seed))
+    before = _fingerprints(outline)
     expected = _outcome(outline, run)
+    written = [then != now for then, now in zip(before, _fingerprints(outline))]  # the copies cannot share those
     board: dict[int, Tensor] = {}
     gate = threading.Barrier(plan.degree, timeout=600)
 
@@ -146,8 +159,9 @@ def _compare(outline: nn.Module, plan: TensorPlan, sequence: bool, what: str, ru
             twin = twins[index]
             summed = split_layers(twin, plan, group_of(plan.degree), sequence, torch.device("cpu"), None)
             sums = GradientSums(plan, summed, group_of)
-            for (name, parameter), whole in zip(twin.named_parameters(), outline.parameters()):
-                replace_values(parameter, own_part(name, whole.detach(), index))
+            for seed, ((name, parameter), whole) in enumerate(zip(twin.named_parameters(), outline.parameters())):
+                values = _trial_values(whole, seed) if written[seed] else whole.detach()
+                replace_values(parameter, own_part(name, values, index))
                 if parameter.requires_grad:
                     parameter.register_hook(partial(sums.complete, name, whole))
             found = _outcome(twin, run)
