@@ -42,8 +42,8 @@ def measure(engine: Engine, run_plan: RunPlan, predictions: "Predictions | None"
         joined = model.channel.together(whole.joined)
         seed_generators(run_plan.options.seed, "score")  # for a bootstrap, say
         with model.job.progress.long("score()"), torch.no_grad():
-            scores = model.channel.together(lambda: joined and _call(score, joined, found))
-        found |= model.channel.broadcast(scores, first_with_outputs(model))
+            scores = model.channel.together(lambda: joined and _call(score, joined))
+        found |= model.channel.broadcast(scores, first_with_outputs(model))  # in place of any mean over batches
     derive = run_plan.method("derived_metrics")
     return found | derive(found) if derive else found
 
@@ -56,14 +56,14 @@ def _shares(run_plan: RunPlan, unit: int) -> list[range]:
     return [range(size)[each.start * unit : each.stop * unit] for each in units]
 
 
-def _call(score: Callable[..., Any], joined: tuple[Any, Any], others: Mapping[str, float]) -> dict[str, float]:
+def _call(score: Callable[..., Any], joined: tuple[Any, Any]) -> dict[str, float]:
     given = score(*joined)
     if not isinstance(given, Mapping):
         raise UsageError(f"score() gave a {type(given).__name__}; return a dict of numbers, such as {{'auc': ...}}.")
     scores = {}
     for name, value in given.items():
-        if name in others:
-            raise UsageError(f"score() gives {name!r}, which the evaluation has already; give it another name.")
+        if name in ("loss", "samples"):
+            raise UsageError(f"score() gives {name!r}, which evaluation reports itself; give it another name.")
         total, count = value if isinstance(value, tuple | list) and len(value) == 2 else (value, 1)
         try:
             scores[str(name)] = float(total) / (float(count) or float("nan"))
