@@ -168,6 +168,8 @@ class Fsdp(GradientSync):
 
     def after_evaluation(self) -> None:
         self._units[0].reshard()  # the root stays gathered for a backward pass that is not coming
+        if not self._used:  # nor perhaps is an update, which would check this
+            self._guard.check_weights()
 
     def explain(self, error: RuntimeError) -> None:
         if compat.raised_by_dtensor(error) or _failed_on_a_shard(error):

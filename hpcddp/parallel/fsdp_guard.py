@@ -75,7 +75,7 @@ class FsdpGuard:
             self._written[name] = differs | self._written[name] if name in self._written else differs
 
     def check_weights(self) -> None:
-        """Call before each update."""
+        """Call before each update, and after a pass that evaluates."""
         written, self._written = self._written, {}
         flags = torch.stack(list(written.values())).tolist() if written else []
         if any(flags):
