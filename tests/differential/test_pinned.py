@@ -47,6 +47,10 @@ CASES = [
     pinned("unfrozen_later", "audit", DDP),
     pinned("unfrozen_later", "blocks", FSDP, refused=True, ranks=3),
     pinned("tensor_attribute", "", TENSOR),
+    pinned("clamped_in_forward", "", TENSOR),
+    pinned("clamped_in_forward adamw", "", PIPELINE, FSDP, refused=True, stop_at=3),
+    pinned("averages_in_eval_mode overlapping_parameters", "", DDP, DDP),
+    pinned("expanded_buffer", "reference recompute", DDP, PIPELINE),
 ]
 
 

@@ -35,6 +35,16 @@ class TensorAttribute(Layer):
         return super().forward(x * self.gain + self.shift)
 
 
+@trait("layers")
+class ExpandedBuffer(Layer):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("gain", torch.rand(1).expand(WIDTH), persistent=False)
+
+    def forward(self, x):
+        return super().forward(x * self.gain)
+
+
 @trait("layers", refusal="sparse")
 class SparseBuffer(Layer):
     def __init__(self):
