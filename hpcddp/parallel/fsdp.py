@@ -32,7 +32,8 @@ def shard(model: ParallelModel) -> None:
     """Shard each unit of a model that is on the meta device. Every rank must call it."""
     mesh, root = model.mesh, model.root
     units = sharding_units(root)
-    parts = [part for part in called_parts(model.module) if part not in units] if model.own_step else []
+    by_parts = model.own_step and mesh.stage == 1  # a stage's layers are called only by the engine
+    parts = [part for part in called_parts(model.module) if part not in units] if by_parts else []
     sharded = _shardable(model, parts + units)
     units += parts  # FSDP takes the inner ones first
     slots = [

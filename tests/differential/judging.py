@@ -48,7 +48,8 @@ def compare(case, out):
     expected = plain_loop.train(case)
     tolerance = max([1e-9, *(TRAITS[name].tolerance for name in case.traits)])
     lines = [
-        {key: line[key] for key in ("step", "loss", "grad_norm", "eval") if key in line} for line in metrics_of(out)
+        {key: line[key] for key in ("step", "loss", "grad_norm", "train", "eval") if key in line}
+        for line in metrics_of(out)
     ]
     wrong = list(differences(lines, expected.lines, tolerance, "metrics"))
     model = plain_loop.fresh_model(case)
@@ -57,7 +58,7 @@ def compare(case, out):
     except Exception:
         return f"model.h5 does not load\n{traceback.format_exc(-1)}"
     weights = list(differences(model.eval().state_dict(), expected.model.state_dict(), tolerance, "model.h5"))
-    scores = plain_loop.score(plain_loop.workload_of(case), model)
+    scores = plain_loop.score(expected.workload, model)
     weights += differences(scores, expected.lines[-1]["eval"], tolerance, "model.h5's held-out")
     return "\n".join(["wrong result", *wrong[:3], *weights[:3]]) if wrong or weights else None
 
@@ -72,6 +73,8 @@ def advised(case, message, refused):
         return case.without("recompute")
     if "Return the batch's mean from loss()" in message:  # no layout knows a loss's count before backward
         return case.without(*(name for name in case.traits if "counted_loss" in TRAITS[name].tags))
+    if "Give --microbatches 1" in message and case.microbatches > 1:
+        return case.without("microbatches")
     kept = refused.without(dropped)
     for strategy in re.findall(rf"--strategy ({'|'.join(STRATEGIES)})", message):
         stages = kept.stages if "stages" in kept.further_axes() else None
