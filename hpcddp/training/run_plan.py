@@ -85,7 +85,7 @@ class RunPlan:
     def build_engine(self, world: World, initialize: Callable[[ParallelModel], None] | None = None) -> Engine:
         options = self.options
         scheduled = options.warmup_steps or options.schedule != "constant"
-        return build_engine(
+        engine = build_engine(
             world,
             self.build_model,
             replace(self.config, microbatches=self.microbatches),
@@ -98,6 +98,9 @@ class RunPlan:
             seed=options.seed,
             initialize=initialize,
         )
+        if tune := self.method("hpcddp_tune"):
+            tune(engine)
+        return engine
 
 
 @dataclass
