@@ -21,8 +21,8 @@ from hpcddp.workloads.loading import field_values
 if TYPE_CHECKING:
     from hpcddp.training.run_plan import RunPlan
 
-FIXED = ("seed", "optimizer", "momentum", "weight_decay", "warmup_steps", "schedule", "precision")
-NOTED = ("lr", "clip_norm", "clip_norm_type", "skip_steps")  # these may change, and change what is learned
+FIXED = ("seed", "optimizer", "momentum", "weight_decay", "warmup_steps", "schedule", "precision", "ema", "init_from")
+NOTED = ("lr", "clip_norm", "clip_norm_type", "skip_steps", "monitor")  # these may change, and change the result
 
 
 def wants_resume(options: Options) -> bool:
