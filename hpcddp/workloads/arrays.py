@@ -3,9 +3,10 @@
 import json
 import logging
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +16,11 @@ from hpcddp.data.file_lists import find_array_files
 from hpcddp.data.holdout import Holdout
 from hpcddp.data.scaling import Scale
 from hpcddp.errors import UsageError, counted, name_some
+from hpcddp.workloads.auc import auc
 
 log = logging.getLogger(__name__)
+
+MAX_AUC_CLASSES = 100
 
 
 @dataclass
@@ -119,6 +123,18 @@ class Arrays:
             return {"accuracy": (output.argmax(dim=1) == target).float().mean()}
         scale_factor, _ = self._table.targets.packing or (1, 0)
         return {"mean_absolute_error": (output - target).abs().mean() * abs(scale_factor)}
+
+    @property
+    def score(self) -> Callable[[Any, Any], dict[str, float]] | None:
+        """One rank holds all the outputs for it, so a regression or a great many classes go without."""
+        classes = len(self._table.labels.classes) if self._table.labels else 0
+
+        def score(outputs: Any, targets: Any) -> dict[str, float]:
+            usual = isinstance(outputs, Tensor) and isinstance(targets, Tensor)  # a subclass may have others
+            usual = usual and (outputs.shape[1:], targets.dim(), targets.dtype) == ((classes,), 1, torch.int64)
+            return {"auc": auc(outputs, targets)} if usual else {}
+
+        return score if 0 < classes <= MAX_AUC_CLASSES else None
 
     @cached_property
     def hpcddp_holdout(self) -> Holdout:
