@@ -233,10 +233,6 @@ def make_run_plan(
 
 
 def _check_stream_options(options: Options, workload: Any) -> None:
-    if options.reference:
-        raise UsageError(
-            "--reference cannot repeat the steps of a stream(); drop it, or give dataset() for this check."
-        )
     if options.epochs is not None:
         needs_length = {
             f"--epochs {options.epochs:g}": options.epochs % 1,

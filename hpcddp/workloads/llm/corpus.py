@@ -152,11 +152,6 @@ def report_rows(label: str, rows: TokenRows) -> None:
     log.info(f"{label}: {records} in {samples} of {rows.context:,} tokens, {share:.0%} full")
 
 
-def marked_record(rows: TokenRows, decode: Callable[[list[int]], str]) -> str:
-    """The first record, as `marked_tokens` shows it."""
-    return marked_tokens(*rows.records(0)[0], decode)
-
-
 def marked_tokens(tokens: np.ndarray, trained: np.ndarray, decode: Callable[[list[int]], str]) -> str:
     """A record on one line, with its trained tokens between [[ and ]]."""
     parts = []
