@@ -1,6 +1,6 @@
 #!/bin/bash
 # hpcddp on 2 nodes: 4 CPU ranks per node. Written by `hpcddp slurm`.
-# Usage: sbatch [SBATCH OPTIONS] THIS_FILE [train | run | doctor] [OPTIONS]
+# Usage: sbatch [SBATCH OPTIONS] THIS_FILE [train | run | doctor | evaluate] [OPTIONS]
 #SBATCH --job-name=hpcddp
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=4
@@ -31,7 +31,7 @@ PATH=$(dirname "$python"):$PATH
 command=train
 options=()
 case ${1:-} in
-    train | run | doctor) command=$1; shift ;;
+    train | run | doctor | evaluate) command=$1; shift ;;
 esac
 defaults=(--backend cpu --out "runs/job-$SLURM_JOB_ID")
 if [[ $command == train && ${SLURM_RESTART_COUNT:-0} -gt 0 ]]; then defaults+=(--resume); fi

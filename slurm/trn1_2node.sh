@@ -1,6 +1,6 @@
 #!/bin/bash
 # hpcddp on 2 nodes: trn1.32xlarge, 32 ranks per node. Written by `hpcddp slurm`.
-# Usage: sbatch [SBATCH OPTIONS] THIS_FILE [train | run | doctor] [OPTIONS]
+# Usage: sbatch [SBATCH OPTIONS] THIS_FILE [train | run | doctor | evaluate] [OPTIONS]
 #SBATCH --job-name=hpcddp
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=32
@@ -46,7 +46,7 @@ PATH=$(dirname "$python"):$PATH
 command=train
 options=()
 case ${1:-} in
-    train | run | doctor) command=$1; shift ;;
+    train | run | doctor | evaluate) command=$1; shift ;;
 esac
 defaults=(--backend xla --out "runs/job-$SLURM_JOB_ID")
 if [[ $command == train && ${SLURM_RESTART_COUNT:-0} -gt 0 ]]; then defaults+=(--resume); fi

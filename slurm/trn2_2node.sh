@@ -1,6 +1,6 @@
 #!/bin/bash
 # hpcddp on 2 nodes: trn2.48xlarge, 64 ranks per node. Written by `hpcddp slurm`.
-# Usage: sbatch [SBATCH OPTIONS] THIS_FILE [train | run | doctor] [OPTIONS]
+# Usage: sbatch [SBATCH OPTIONS] THIS_FILE [train | run | doctor | evaluate] [OPTIONS]
 #SBATCH --job-name=hpcddp
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=64
@@ -43,7 +43,7 @@ PATH=$(dirname "$python"):$PATH
 command=train
 options=()
 case ${1:-} in
-    train | run | doctor) command=$1; shift ;;
+    train | run | doctor | evaluate) command=$1; shift ;;
 esac
 defaults=(--backend neuron --out "runs/job-$SLURM_JOB_ID")
 if [[ $command == train && ${SLURM_RESTART_COUNT:-0} -gt 0 ]]; then defaults+=(--resume); fi

@@ -10,6 +10,7 @@ from hpcddp.cli.train_arguments import instantiate
 from hpcddp.config.flags import RESERVED, add_flags
 from hpcddp.config.options import Options
 from hpcddp.errors import UsageError
+from hpcddp.integrations.slurm import split_script_defaults
 from hpcddp.launch.logs import log
 from hpcddp.runs.folder import to_json
 from hpcddp.workloads import loading
@@ -46,6 +47,10 @@ def main(argv: list[str]) -> int:
     """Run the command, and return its exit status."""
     if asks_for_help(argv):
         return show_help(_parser(_OPTIONS).format_help)
+
+    defaults, argv = split_script_defaults(argv)
+    if defaults:  # a batch script's --out is for the commands that write a run
+        argv = ["--backend", defaults["backend"], *argv]
 
     def parse() -> tuple[Options, _Arguments]:
         parsed, flags = _parser([name for name in _OPTIONS if name in RESERVED]).parse_known_args(argv)

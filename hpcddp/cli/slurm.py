@@ -17,7 +17,7 @@ def main(argv: Sequence[str]) -> int:
     """Run the command, and return its exit status."""
     parser = Parser(
         "slurm",
-        "Print a batch script that runs train (the default), run or doctor.",
+        "Print a batch script that runs train (the default), evaluate, run or doctor.",
         usage="%(prog)s [options] [-- COMMAND AND ITS OPTIONS]",
         epilog=EXAMPLES,
     )

@@ -9,7 +9,8 @@ from hpcddp.errors import UsageError, name_some
 from hpcddp.export.folder import publishing
 from hpcddp.export.safetensors_file import untie, write_safetensors
 from hpcddp.runs.folder import read_config
-from hpcddp.storage.manifest import is_of_train, monitored
+from hpcddp.storage.manifest import NAME, is_of_train, monitored
+from hpcddp.storage.safetensors import files_at
 from hpcddp.storage.weights import LazyTensor, SavedModel, find_weights, open_weights
 
 _LLM = ("llm", "hpcddp.workloads.llm:Llm", "hpcddp.workloads.llm.workload:Llm")
@@ -17,9 +18,7 @@ _LLM = ("llm", "hpcddp.workloads.llm:Llm", "hpcddp.workloads.llm.workload:Llm")
 
 def export(run: Path, out: Path, best: bool = False, merge: bool = False, ema: bool = False) -> str:
     """Write the folder `out`, and return a line that says what it holds."""
-    with publishing(out) as folder, open_weights(find_weights(run, best), ema) as saved:
-        if saved.step is None:
-            raise UsageError(f"{run} is safetensors already; give a run's folder or a checkpoint.")
+    with publishing(out) as folder, open_weights(_source(run, best), ema) as saved:
         fields = _llm_fields(saved)
         if merge and not (fields and fields.get("lora_rank")):
             raise UsageError(
@@ -35,6 +34,13 @@ def export(run: Path, out: Path, best: bool = False, merge: bool = False, ema: b
     name, _, value = monitored(saved.manifest) if saved.manifest else (None, None, None)
     score = "" if value is None else f", held-out {name} {value:.6g}"
     return f"{out}: {what}, from {'the averaged weights of ' * ema}{saved.path} (step {saved.step}{score})"
+
+
+def _source(run: Path, best: bool) -> Path:
+    source = find_weights(run, best)
+    if not (source / NAME).exists() and files_at(source):
+        raise UsageError(f"{run} is safetensors already, and no model.h5; give a run's folder or a checkpoint.")
+    return source
 
 
 def _llm_fields(saved: SavedModel) -> dict[str, Any] | None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from hpcddp.errors import UsageError, counted
 from hpcddp.instances import MPI_ENVIRONMENT, check_layout, find_instance
 
-JOB_COMMANDS = ("train", "run", "doctor")
+JOB_COMMANDS = ("train", "run", "doctor", "evaluate")
 DEFAULT_INSTANCE = "trn1.32xlarge"
 MAX_SIGNAL_LEAD = 65535  # sbatch keeps it in 16 bits
 
@@ -87,7 +87,7 @@ def batch_script(
     header = [
         "#!/bin/bash",
         f"# hpcddp on {counted(nodes, 'node')}: {node.description}. Written by `hpcddp slurm`.",
-        "# Usage: sbatch [SBATCH OPTIONS] THIS_FILE [train | run | doctor] [OPTIONS]",
+        "# Usage: sbatch [SBATCH OPTIONS] THIS_FILE [train | run | doctor | evaluate] [OPTIONS]",
         *(f"#SBATCH {directive}" for directive in directives),
         "set -e",
         "trap '' USR1 # until there is a job to pass it to",

@@ -19,6 +19,7 @@ from hpcddp.planning.choices import fixed_config
 from hpcddp.planning.machine import Machine
 from hpcddp.planning.memory import Memory, StageMemory
 from hpcddp.planning.outline import Outline
+from hpcddp.workloads.llm import Llm
 
 _STRATEGIES = ("ddp", "zero1", "fsdp", "pipeline")  # by how much they send
 
@@ -97,6 +98,12 @@ def _copies_checkpoints(options: Options) -> bool:
     return last_step > (DEFAULT_STEPS if options.checkpoint_every is None else period or 1)
 
 
+def _averaged(outline: Outline, options: Options) -> set[str]:
+    """The weights of which --ema keeps a copy."""
+    weights = outline.model.named_parameters() if options.ema is not None else ()
+    return {name for name, weight in weights if weight.requires_grad or not isinstance(outline.workload, Llm)}
+
+
 class _Judge:
     def __init__(self, machine: Machine, outline: Outline, options: Options, global_batch_size: int) -> None:
         self._machine, self._outline, self._options, self._batch = machine, outline, options, global_batch_size
@@ -131,8 +138,8 @@ class _Judge:
         doubt = self._doubt(config, mesh)
         if config.sequence_parallel and not self._splits_sequence(mesh) and self._outline.trace is not None:
             raise UsageError(f"--sequence-parallel needs a sequence whose length divides by {mesh.tensor}.")
-        copies = _copies_checkpoints(options)
-        memories = [StageMemory(self._outline, machine, config, plan, modules, copies) for modules in stages]
+        copies, averaged = _copies_checkpoints(options), _averaged(self._outline, options)
+        memories = [StageMemory(self._outline, machine, config, plan, modules, copies, averaged) for modules in stages]
         tried = []
         for variant in self._savings(config, mesh):
             for count in self._microbatch_counts(config, mesh):

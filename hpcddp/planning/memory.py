@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import astuple, dataclass
 from functools import cached_property
 
@@ -19,7 +19,8 @@ from hpcddp.planning.outline import Outline
 
 @dataclass(frozen=True)
 class Memory:
-    """One rank's bytes. `other` is gathered weights, the optimizer's temporaries and a checkpoint's copy."""
+    """One rank's bytes. `optimizer` includes the copy that --ema keeps. `other` is gathered weights, the optimizer's
+    temporaries and a checkpoint's copy."""
 
     weights: int
     gradients: int
@@ -43,6 +44,7 @@ class StageMemory:
         plan: TensorPlan | None,
         modules: Iterable[nn.Module],
         copies_checkpoints: bool,
+        averaged: Container[str] = (),
     ) -> None:
         self._outline, self._backend, self._plan = outline, machine.backend, plan
         self._strategy, self._mesh = config.strategy, config.mesh(machine.ranks)
@@ -51,6 +53,7 @@ class StageMemory:
         held = {id(weight) for module in self._modules for weight in module.parameters(recurse=False)}
         self._weights = {name: weight for name, weight in outline.model.named_parameters() if id(weight) in held}
         self._trained = [name for name, weight in self._weights.items() if weight.requires_grad]
+        self._averaged = [name for name in self._weights if name in averaged]
         self._local_shapes = plan.local_shapes if plan else {}
         self._activations: dict[tuple[bool, bool], Activations] = {}
 
@@ -65,7 +68,7 @@ class StageMemory:
         weights, gradients, state, other = self._lasting
         if self._backend == "cuda" and state:  # torch steps all parameters at once, when the activations are gone
             other += max(0, self._stepped - activations)
-        return Memory(weights, gradients, state, activations, other)
+        return Memory(weights, gradients, state + self._average, activations, other)
 
     def _bytes(self, name: str, parts: int = 1) -> int:
         """Of this tensor rank's slice, or of one of its equal parts by rows."""
@@ -75,6 +78,10 @@ class StageMemory:
 
     def _state(self, name: str, parts: int = 1) -> int:
         return round(self._bytes(name, parts) * self._outline.state_share.get(name, 0))
+
+    @cached_property
+    def _average(self) -> int:
+        return sum(self._bytes(name, self._mesh.shard) for name in self._averaged)
 
     @cached_property
     def _stepped(self) -> int:

@@ -75,7 +75,7 @@ def _evaluate(world: World, options: Options, workload: Any, source: Path, reque
             f"{type(workload).__name__} has no held-out data to evaluate; give it eval_dataset(), or the options with "
             "which it has some."
         ).on_every_rank()
-    engine = run_plan.build_engine(world, partial(load_exactly, source=source, ema=request.ema))
+    engine = run_plan.build_engine(world, partial(load_exactly, source=source, ema=request.ema, workload=workload))
     weights = f"{'the averaged weights of ' * request.ema}{source}"
     log.info(f"evaluating {weights} on {counted(job.size, 'rank')}, {' '.join(layout_words(config)[1:])}")
     with ExitStack() as stack:

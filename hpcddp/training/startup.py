@@ -106,7 +106,9 @@ def _train(
             return _finish(job, record, 0)
         if start is None and resume.wants_resume(options) and not extracting:
             log.info(f"{record.shown_path} has no checkpoint yet, so the run starts at step 1")
-        warm_start = WarmStart(job, options.init_from) if options.init_from and not (start or extracting) else None
+        warm_start = None
+        if options.init_from is not None and start is None and not extracting:
+            warm_start = WarmStart(job, options.init_from, workload)
         if prepare := method(workload, "prepare"):
             job.progress.mark("prepare()")
             together(lambda: prepare() if world.local_rank == 0 else None)

@@ -45,7 +45,8 @@ def find_source(job: Job, path: str | Path, best: bool = False, ema: bool = Fals
 class WarmStart:
     """`--init-from`. What does not fit keeps the values that `model()` gave it."""
 
-    def __init__(self, job: Job, path: str) -> None:
+    def __init__(self, job: Job, path: str, workload: Any) -> None:
+        self._workload = workload
         try:
             self.source = find_source(job, path)
         except UsageError as error:
@@ -61,18 +62,26 @@ class WarmStart:
                 f"no tensor in {self.source} fits the model ({'; '.join(fit.misfits(3))}); give --init-from the "
                 "weights of this model, with the names of its state_dict()."
             ).on_every_rank()
+        _tell(self._workload, model)
         log.info(f"starting from {counted(fit.loaded, 'tensor')} of {self.source}")
         if misfits := fit.misfits(20):
             listed = "".join(f"\n  {each}" for each in misfits)
             log.warning(f"not all of --init-from fits the model, which keeps its own initial values there:{listed}")
 
 
-def load_exactly(model: ParallelModel, source: Path, ema: bool) -> None:
+def load_exactly(model: ParallelModel, source: Path, ema: bool, workload: Any) -> None:
     """Refuse weights that are not all of this model's, and no more. Every rank must call it."""
     if misfits := load_into(model, source, ema, trained=True).misfits(3):
         raise UsageError(
             f"{source} is of another model ({'; '.join(misfits)}); give the workload the options that it trained with."
         ).on_every_rank()
+    _tell(workload, model)
+
+
+def _tell(workload: Any, model: ParallelModel) -> None:
+    """A built-in workload may keep facts about its data in the model, which the loaded ones must agree with."""
+    if check := getattr(workload, "hpcddp_check_loaded", None):
+        model.channel.together(lambda: check(model.module))
 
 
 def load_into(model: ParallelModel, source: Path, ema: bool = False, trained: bool = False) -> Fit:

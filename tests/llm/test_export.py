@@ -55,6 +55,19 @@ def test_from_pretrained_gives_the_held_out_loss(family, settings, flags, monkey
     assert Path("out/generation_config.json").read_text() == Path("base/generation_config.json").read_text()
 
 
+def test_averaged_adapters_are_exported_evaluated_and_started_from(capsys):
+    folder = save_model("base")
+    rows = train(folder, *"--lora-rank 2 --lr 0.05 --ema 0.5".split())
+    scores = metrics_of("run")[-1]["eval"]
+    assert abs(scores["ema_loss"] - scores["loss"]) > 1e-3
+    assert main(["export", "run", "out", "--ema", "--merge"]) == 0
+    assert plain_loss(load("out"), rows) == pytest.approx(scores["ema_loss"], abs=1e-5)
+    assert main("evaluate run --best --ema --backend cpu --json".split()) == 0
+    assert json.loads(capsys.readouterr().out.splitlines()[-1])["perplexity"] == pytest.approx(scores["ema_perplexity"])
+    assert main("--config run --init-from run/model-ema.h5 --lr 0 --steps 1 --out again".split()) == 0
+    assert metrics_of("again")[-1]["eval"]["loss"] == pytest.approx(scores["ema_loss"])
+
+
 def test_the_best_checkpoint_stands_alone_with_its_own_template_and_no_code():
     folder = save_model("base")
     Path("base/tokenizer_extra.py").write_text("raise SystemExit('code was run')")

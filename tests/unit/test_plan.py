@@ -133,6 +133,11 @@ def test_xla_keeps_a_shard_of_the_weights_beside_the_state(gpt):
     assert rows.optimizer == (whole.optimizer + whole.weights) / 8
 
 
+def test_averaged_weights_count_with_the_optimizers_state(gpt):
+    without, averaged = (memory_of(gpt, 4, strategy="fsdp", ema=ema) for ema in (None, 0.9))
+    assert averaged.total - without.total == averaged.optimizer - without.optimizer == without.gradients
+
+
 def test_savings_come_only_as_they_are_needed(gpt):
     fixed = {"strategy": "ddp", "tensor_parallel": 4}
     taken, memory = [], 1 << 40
