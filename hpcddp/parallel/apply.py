@@ -93,7 +93,7 @@ def split_model(
         if sharded:
             from hpcddp.parallel.fsdp import shard
 
-            if own_step and isinstance(module, nn.ModuleDict | nn.ModuleList):  # which FSDP takes for no root
+            if own_step and isinstance(model.root, nn.ModuleDict | nn.ModuleList):  # which FSDP takes for no root
                 model.root = Chain(module)
             shard(model)
         allocate_weights(model)
