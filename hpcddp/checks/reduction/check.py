@@ -21,9 +21,11 @@ from hpcddp.checks.reduction.diagnosis import Suspects, examine
 from hpcddp.checks.subject import OwnGradients, Subject
 from hpcddp.config.settings import CheckConfig
 from hpcddp.errors import Finding, name_ranks, name_some
+from hpcddp.runs.coverage import Coverage
 from hpcddp.tensors.placement import LocalTensor
 
 _OUT_OF_LINE = 30  # times the largest typical norm so far
+_LOSSY_CODES = ("wrong_reduction", "gradient_scaled", "gradient_rescaled")  # what a hook may rightly cause
 
 
 class _ByTensor(NamedTuple):
@@ -60,6 +62,7 @@ class ReductionCheck(Check):
         super().__init__(subject, config)
         self._outcome = CheckOutcome()
         self._typical_norm = 0.0
+        self._given_up: str | None = None
 
     @classmethod
     def is_on(cls, config: CheckConfig) -> bool:
@@ -72,7 +75,7 @@ class ReductionCheck(Check):
         return self._outcome
 
     def _verify(self, step: int) -> CheckOutcome:
-        own, why_not = self.subject.own_gradients(), self.subject.why_not_reduced()
+        own, why_not = self.subject.own_gradients(), self._given_up or self.subject.why_not_reduced()
         if own is None or why_not is not None:
             return CheckOutcome(note=why_not)
         shapes = self.subject.names.shapes
@@ -91,12 +94,20 @@ class ReductionCheck(Check):
             names = [name for name, is_suspect in zip(shapes, suspect) if is_suspect]
             everything = len(names) == (compared & (sums.tensors.own_norm > 0)).sum()
             findings, warnings = examine(self.subject, step, Suspects(names, everything), own, reduced, divisor)
+            if own.inexact and any(found.code in _LOSSY_CODES for found in findings + warnings):
+                self._given_up = own.inexact
+                return CheckOutcome(note=own.inexact)
         warnings += self._outliers(step, sums.ranks) + self._identical_data(step, sums.ranks)
         note = None if compared.any() else "no gradient was captured"
         left_out = [local.name for local in wanted if local.name in own.left_out]
         if left_out:
             note = f"not compared: {name_some(left_out)} ({own.left_out[left_out[0]]})"
-        return CheckOutcome(findings, warnings, int(compared.sum()), int(sums.tensors.bytes.sum()), note)
+        frozen = self.subject.names.frozen
+        sizes = np.array([math.prod(shape) for shape in shapes.values()])
+        trained = sizes[compared | np.array([name not in frozen for name in shapes], bool)].sum()
+        unasked = (f"{name_some(sorted(ignored), 3)}: named among the tensors to ignore",) if ignored else ()
+        coverage = Coverage(float(sizes[compared].sum() / (trained or 1)), 1.0, not_compared=unasked)
+        return CheckOutcome(findings, warnings, int(compared.sum()), int(sums.tensors.bytes.sum()), note, coverage)
 
     def _add_up(self, own: OwnGradients, reduced: list[LocalTensor]) -> _Sums:
         job = self.subject.job
