@@ -20,6 +20,7 @@ from tests.llm.tiny import save_model
 
 LORA = ("--lora-rank", "2")
 FILES = ("run/model.h5", "run/parity/step-00000003.h5", "run/checkpoints/step-00000003")
+ROUNDING = 1e-4  # a hundredth of a step of Adam, which magnifies the rounding of a gradient near zero
 NORM = "base_model.model.model.norm.weight"
 
 
@@ -44,7 +45,7 @@ def test_files_hold_only_the_adapters_and_need_the_same_base_model(monkeypatch):
     adapters = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
     assert [stored(path) for path in FILES] == [(2, adapters), (2, adapters), (3, adapters)]
     for path in FILES:
-        torch.testing.assert_close(hpcddp.load_weights(path), dict(model.state_dict()), rtol=0, atol=1e-5)
+        torch.testing.assert_close(hpcddp.load_weights(path), dict(model.state_dict()), rtol=0, atol=ROUNDING)
     resume = training(folder, *LORA, "--steps", "4", "--resume")
 
     def refused_everywhere(cause):
@@ -70,7 +71,7 @@ def test_files_hold_only_the_adapters_and_need_the_same_base_model(monkeypatch):
         assert main(["export", "run", "out"]) == 0
     Path("base").symlink_to("moved")
     assert main(resume) == 0
-    assert oracle.largest_gap(hpcddp.load_weights("run"), plain(folder, 4)) < 1e-5
+    assert oracle.largest_gap(hpcddp.load_weights("run"), plain(folder, 4)) < ROUNDING
     assert stored("run/model.h5") == (2, adapters)
 
 
@@ -95,7 +96,7 @@ def test_a_run_that_loses_its_base_model_saves_everything(monkeypatch):
     at_step(monkeypatch, 2, lambda engine: Path("base/model.safetensors").unlink())
     train(folder, *LORA, "--checkpoint-every", "1")
     assert [stored(path)[0] for path in FILES] == [1, 1, 2]
-    assert oracle.largest_gap(hpcddp.load_weights("run"), plain("copy", 3)) < 1e-5
+    assert oracle.largest_gap(hpcddp.load_weights("run"), plain("copy", 3)) < ROUNDING
 
 
 def test_a_model_of_the_hub_is_found_by_its_commit_in_another_machines_cache(base, monkeypatch):
@@ -112,4 +113,4 @@ def test_a_model_of_the_hub_is_found_by_its_commit_in_another_machines_cache(bas
     assert main(["export", "run", "out"]) == 0
     config = json.loads(Path("out/adapter_config.json").read_text())
     assert (config["base_model_name_or_path"], config["revision"]) == ("owner/tiny", commit)
-    assert oracle.largest_gap(hpcddp.load_weights("run"), plain(base, 3)) < 1e-5
+    assert oracle.largest_gap(hpcddp.load_weights("run"), plain(base, 3)) < ROUNDING

@@ -16,12 +16,13 @@ from hpcddp.data.cache import cached
 from hpcddp.data.packing import RecordMasks, make_row
 from hpcddp.errors import UsageError
 from hpcddp.workloads.llm.by_record import in_place_of_masks
+from hpcddp.workloads.llm.lean_blocks import is_exact_when_lean
 from hpcddp.workloads.llm.loss import find_shaping
 from hpcddp.workloads.llm.narrow import NoCopy, narrow_copy
 
 # An unpacked row gets a mask only to spare the model a read on the host. In a longer one the mask costs more.
 LONGEST_OPTIONAL_MASK = 4096
-_RULES = 2  # raise it when the trial or the masks change, so that no cached verdict is used
+_RULES = 3  # raise it when the trial or the masks change, so that no cached verdict is used
 _WINDOW = 4
 _LENGTHS = (7, 10)
 _ROW = 20
@@ -37,6 +38,7 @@ class Trial(NamedTuple):
     random: bool = False  # it draws random numbers in training
     by_record: bool = False  # it is right on joined records, however long their row
     finds_records: bool = False  # given positions and no mask
+    lean: bool = False  # its blocks can compute all but their products again in backward
     shaping: tuple[float, float | None] | None = None  # of its logits
 
 
@@ -108,6 +110,7 @@ def _trial(config: Any, context: int) -> Trial:
             return trial._replace(
                 by_record=not problem and _keeps_apart(model, by_record=True),
                 finds_records=not problem and _keeps_apart(model, by_record=False),
+                lean=not problem and is_exact_when_lean(model, {"input_ids": torch.from_numpy(_records()[1])[None]}),
             )
     finally:
         transformers.logging.set_verbosity(verbosity)

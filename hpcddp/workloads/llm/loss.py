@@ -105,7 +105,7 @@ class _Loss(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, target: Tensor, loss: ChunkedLoss, training: bool
     ) -> Tensor:
         of_hidden, of_weight, of_bias = (training and needed for needed in ctx.needs_input_grad[:3])
-        weight_gradient = torch.zeros_like(weight) if of_weight else None
+        weight_gradient = None
         bias_gradient = torch.zeros_like(bias) if of_bias else None
         hidden_gradients = []
         total = hidden.new_zeros((), dtype=torch.float32)
@@ -120,7 +120,9 @@ class _Loss(torch.autograd.Function):
             logits = logits.to(loss.dtype)
             if of_hidden:
                 hidden_gradients.append(logits @ table)
-            if weight_gradient is not None and weight.dtype == loss.dtype:
+            if of_weight and weight_gradient is None:
+                weight_gradient = (logits.T @ rows).to(weight.dtype)
+            elif weight_gradient is not None and weight.dtype == loss.dtype:
                 weight_gradient.addmm_(logits.T, rows)
             elif weight_gradient is not None:
                 weight_gradient += logits.T @ rows

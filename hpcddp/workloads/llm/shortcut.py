@@ -14,6 +14,7 @@ from hpcddp.engine.engine import Engine
 from hpcddp.parallel.model import ParallelModel
 from hpcddp.parallel.tensor.vocabulary import Vocabulary, VocabularyHead
 from hpcddp.tensors.nested import map_leaves
+from hpcddp.workloads.llm import lean_blocks
 from hpcddp.workloads.llm.attention import LONGEST_OPTIONAL_MASK, Trial
 from hpcddp.workloads.llm.by_record import in_place_of_masks, join_records
 from hpcddp.workloads.llm.loss import ChunkedLoss, Shaping
@@ -38,6 +39,11 @@ class _Head:
         self._layer, self._forward, self._loss = layer, layer.forward, loss
         self.orders: _Orders | None = None
         self.total: Tensor | None = None
+
+    def has_large_batch(self) -> bool:
+        """Whether the pass that is under way has joined records, and many."""
+        lengths = self.orders.lengths if self.orders is not None else None
+        return lengths is not None and sum(lengths) * int(self._layer.in_features) >= lean_blocks.LEAST_ELEMENTS
 
     def __call__(self, input: Tensor) -> Tensor:
         if self.orders is None:
@@ -127,6 +133,10 @@ def add_shortcut(
     dtype = torch.bfloat16 if config.precision == "bf16" else torch.float32
     layer.forward = head = _Head(layer, ChunkedLoss(vocabulary, Shaping(*trial.shaping), dtype))
     layer.register_forward_hook(head.keep_total)
+    # A GPU would wait for the Python that follows each operator, tensor ranks would repeat their collectives, and an
+    # adapter's products are more than its frozen layer keeps.
+    if trial.lean and model.backend.on_host and model.mesh.tensor == 1 and family is module:
+        lean_blocks.make_lean(module, head.has_large_batch)
     return Shortcut(model, head, trial, windows, context)
 
 
