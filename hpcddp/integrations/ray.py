@@ -139,6 +139,7 @@ def _split_options(workload: Any, given: dict[str, Any]) -> tuple[Options, dict[
     # Ray's workers run in a folder of their own.
     options.out = str(Path(options.out or runs.new_folder()).expanduser().absolute())
     options.resume_from = options.resume_from and os.path.abspath(options.resume_from)
+    options.init_from = options.init_from and os.path.abspath(os.path.expanduser(options.init_from))
     if options.workload.rpartition(":")[0].endswith(".py"):
         options.workload = os.path.abspath(options.workload)
     return options, fields

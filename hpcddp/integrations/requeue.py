@@ -16,8 +16,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from hpcddp.config.values import peek
 from hpcddp.errors import EXIT_CRASH, EXIT_PARITY, EXIT_STALL, EXIT_STOPPED, EXIT_USAGE, HpcddpError, UsageError
-from hpcddp.integrations.slurm import JOB_COMMANDS, last_value
+from hpcddp.integrations.slurm import JOB_COMMANDS, default_out, last_value
 from hpcddp.launch.signals import SIGNALS
 from hpcddp.launch.stop_file import VARIABLE as STOP_FILE_VARIABLE
 
@@ -170,17 +171,24 @@ def requeue(job: str, suspects: Sequence[str]) -> None:
         _slurm("scontrol", "update", f"JobId={job}", f"ExcNodeList={exclusion}")
 
 
+def run_folder(words: Sequence[str]) -> Path:
+    """Where the launch line trains. A --config file's `out` wins over the script's default, if it is train's own."""
+    out = last_value(words, "--out") or ""
+    if out == default_out() and not os.path.exists(out):
+        out = peek(words, ["out"]).get("out") or out
+    return Path(out).expanduser()
+
+
 def train(job: str, words: Sequence[str], status_file: Path, stop_file: Path, state_file: Path) -> int:
     """Run the job's training, and requeue it where its ending calls for that."""
     # Job ids come round again, so a first attempt does not trust a file that it finds.
     state = State.load(state_file) if int(os.environ.get("SLURM_RESTART_COUNT", "0")) else State()
     # The status file names the folder too, but a killed rank 0 writes none.
-    out = Path(last_value(words, "--out") or "").expanduser()
-    state.look_for_progress(out)
+    state.look_for_progress(run_folder(words))
     state.save(state_file)
 
     status = launch(words, status_file, stop_file)
-    verdict = _read_json(status_file)
+    verdict, out = _read_json(status_file), run_folder(words)
     if verdict.get("exit_status") == 0:
         # Every rank took part in the last check, so a fault while one exits is no reason to train again.
         status = 0
