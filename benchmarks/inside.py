@@ -24,8 +24,6 @@ from hpcddp.config.options import Options
 from hpcddp.config.settings import CheckConfig
 from hpcddp.launch.launchers import detect
 from hpcddp.record import Record
-from hpcddp.tensors.digests import fingerprint
-from hpcddp.workloads.gpt import Gpt
 from hpcddp.world import join_job
 
 
@@ -119,32 +117,6 @@ def collectives(world):
     }
 
 
-def gpu(world):
-    big, workload = torch.randn(1 << 28, device=world.device), Gpt("", context=1024, width=768, depth=12, heads=12)
-    tokens = torch.randint(256, (8, 1024), device=world.device)
-    plain = workload.model().to(world.device)
-    optimizer = torch.optim.AdamW(plain.parameters())
-    engine = hpcddp.parallelize(
-        world, workload.model, loss=workload.loss, optimizer=lambda model: torch.optim.AdamW(model.parameters())
-    )
-    hpcddp.watch(world, engine, every="auto")
-
-    def ours():
-        for _ in range(20):
-            engine.forward_backward(tokens, tokens)
-            engine.step()
-
-    def theirs():
-        for _ in range(20):
-            optimizer.zero_grad()
-            workload.loss(plain(tokens), tokens).backward()
-            optimizer.step()
-
-    return interleave(
-        world, {"fingerprint": lambda: fingerprint(big), "read": big.sum, "ours": ours, "plain": theirs}, 7
-    )
-
-
 def memory(arguments):
     """Each rank's peak over a whole `hpcddp train`."""
     assert main(["--backend", "cpu", "--out", "run", *arguments]) == 0
@@ -162,7 +134,7 @@ if __name__ == "__main__":
         found = globals()[sys.argv[1]](sys.argv[2:])
     else:
         pin(detect().rank)
-        with hpcddp.init(backend="cuda" if sys.argv[1] == "gpu" else "cpu") as world:
+        with hpcddp.init(backend="cpu") as world:
             found = globals()[sys.argv[1]](world)
     if os.environ.get("RANK", "0") == "0":
         print("RESULT", json.dumps(found))

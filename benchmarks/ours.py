@@ -1,40 +1,43 @@
-"""`hpcddp train`, pausing for its turn after each block of steps. Arguments: the block's length, then the options."""
+"""`hpcddp train`, pausing for its turn after each block of steps."""
 
-import contextlib
-import os
+import resource
 import sys
 import time
-from types import SimpleNamespace
 
 from benchmarks.turns import Turn, pin
-from hpcddp.checks import interval
-from hpcddp.cli.launched import options_from
-from hpcddp.cli.train import make_parser
+from hpcddp.backends.environment import export_cpu
+from hpcddp.cli import main
 from hpcddp.launch.launchers import detect
-from hpcddp.training import startup
-from hpcddp.workloads import loading
-from hpcddp.world import join_job
+
+
+def note_of(engine, last):
+    note = {"loss": engine.loss(), "tokens": engine.batch.local_totals[1].item()}
+    note["peak"] = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    if last and "hpcddp.workloads.llm" in sys.modules:
+        from benchmarks.chats import held_out_loss
+
+        note["loss"] = held_out_loss(engine.model)
+    return note
+
 
 if __name__ == "__main__":
     pin(detect().rank)
-    block, turn = int(sys.argv[1]), Turn()
-    parsed, rest = make_parser().parse_known_args([*sys.argv[2:], "--backend", "cpu", "--steps", "1000000000"])
-    options = options_from(parsed)
-    job = join_job(options)
+    export_cpu()
 
     from hpcddp.training.metrics import MetricsLogger  # which imports torch, so the environment comes first
 
-    count, paused = MetricsLogger.count, 0.0
+    count, clock, paused, turn = MetricsLogger.count, time.perf_counter, 0.0, Turn()
 
     def counted(metrics_logger, seconds):
         global paused
         count(metrics_logger, seconds)
-        if metrics_logger._engine.steps % block == 0:
-            began = time.perf_counter()
-            turn(metrics_logger._record.result.parity_every)
-            paused += time.perf_counter() - began
+        engine = metrics_logger._engine
+        if engine.steps % block == 0:
+            began = clock()
+            turn(lambda: note_of(engine, engine.steps == block * blocks))
+            paused += clock() - began
 
     MetricsLogger.count = counted
-    interval.time = SimpleNamespace(perf_counter=lambda: time.perf_counter() - paused)  # pauses are not steps
-    with job.guard(), open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
-        startup.train(job, options, lambda: loading.instantiate(loading.load_class(options.workload), rest, []))
+    time.perf_counter = lambda: clock() - paused  # or the checks would take the pauses for time that they may share
+    for arguments, block, blocks in turn.races():  # `counted` reads them
+        assert main([*arguments, *f"--backend cpu --eval-every 0 --steps {block * blocks}".split()]) == 0

@@ -1,12 +1,12 @@
 """What people use today, written by hand and configured well, with no checks and no logging.
 
-Arguments: the block's length, the peer, the batch size per rank, the optimizer, the workload and its options.
+A race's arguments: the peer, the global batch size, the optimizer, the workload and its options. Each step has the
+samples that hpcddp's has, and gives its loss.
 """
 
-import itertools
 import os
-import sys
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -14,22 +14,27 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import TensorDataset, default_collate
 
 from benchmarks.turns import Turn, pin
+from hpcddp.config.options import Options
+from hpcddp.data.batches import seed_generators
+from hpcddp.data.order import samples_at
 from hpcddp.workloads import loading
 
 
-def plain_step(model, optimizer, loss, after_backward=lambda: None):
+def plain_step(model, optimizer, loss):
     def step(inputs, target):
         optimizer.zero_grad()
-        loss(model(inputs), target).backward()
-        after_backward()
+        value = loss(model(inputs), target)
+        value.backward()
         optimizer.step()
+        return value
 
     return step
 
 
 def wrapped(model):
-    dist.init_process_group("gloo")
-    return DistributedDataParallel(model, gradient_as_bucket_view=True, static_graph=True)
+    """Smaller buckets than the default 25 MiB start sooner, which pays on a slow link."""
+    megabytes = int(os.environ.get("BENCHMARK_BUCKET_MB", 25))
+    return DistributedDataParallel(model, gradient_as_bucket_view=True, static_graph=True, bucket_cap_mb=megabytes)
 
 
 def ddp(workload, model, optimizer):
@@ -48,7 +53,6 @@ def fsdp(workload, model, optimizer):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    dist.init_process_group("gloo")
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     for unit in [*model.blocks, model]:
         fully_shard(unit, mesh=mesh)
@@ -58,7 +62,6 @@ def fsdp(workload, model, optimizer):
 def pipeline(workload, model, optimizer):
     from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
-    dist.init_process_group("gloo")
     rank, layers, tied = dist.get_rank(), workload.layers(model), model.head.logits.weight
     own = nn.Sequential(*(layers[len(layers) // 2 :] if rank else layers[: len(layers) // 2]))
     schedule = Schedule1F1B(PipelineStage(own, rank, 2, torch.device("cpu")), 2, loss_fn=workload.loss)
@@ -66,9 +69,11 @@ def pipeline(workload, model, optimizer):
 
     def step(inputs, target):
         optimizer.zero_grad()
-        schedule.step(target=target) if rank else schedule.step(inputs)
+        losses = []
+        schedule.step(target=target, losses=losses) if rank else schedule.step(inputs)
         dist.all_reduce(tied.grad)
         optimizer.step()
+        return sum(losses) / 2 if rank else None
 
     return step
 
@@ -83,41 +88,53 @@ def accelerate(workload, model, optimizer):
 
     def step(inputs, target):
         optimizer.zero_grad()
-        accelerator.backward(workload.loss(model(inputs), target))
+        value = workload.loss(model(inputs), target)
+        accelerator.backward(value)
         optimizer.step()
+        return value
 
     return step
 
 
-def bare(workload, model, optimizer):
-    """The step with no communication, plus one MPI_Allreduce of as many bytes as the gradients have."""
-    from mpi4py import MPI
+def dtensor(workload, model, optimizer):
+    """For `Blocks`. The attention's input becomes a DTensor once, so that backward sums its gradient only once."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import Replicate, parallel
 
-    flat = torch.zeros(sum(each.numel() for each in model.parameters())).numpy()
-    optimizer = optimizer(model.parameters(), lr=0.001)
-    return plain_step(model, optimizer, workload.loss, lambda: MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, flat))
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    for block in model:
+        plan = {"attention": parallel.PrepareModuleInput(input_layouts=Replicate(), desired_input_layouts=Replicate())}
+        plan |= {name: parallel.ColwiseParallel() for name in workload.columns}
+        parallel.parallelize_module(block, mesh, plan | {name: parallel.RowwiseParallel() for name in workload.rows})
+    return plain_step(model, optimizer(model.parameters(), lr=0.001), workload.loss)
 
 
-def batches(dataset, size):
-    while True:
-        for rows in torch.randperm(len(dataset))[: len(dataset) // size * size].split(size):
-            yield (
-                dataset[rows]
-                if isinstance(dataset, TensorDataset)
-                else default_collate([dataset[i] for i in rows.tolist()])
-            )
+def load(dataset, rows):
+    if isinstance(dataset, TensorDataset):
+        return [tensor.index_select(0, rows) for tensor in dataset.tensors]
+    return default_collate([dataset[row] for row in rows.tolist()])
+
+
+def train(turn, arguments, block, blocks):
+    peer, batch, kind, spec, *fields = arguments
+    workload, seed = loading.instantiate(loading.load_class(spec), fields, []), Options().seed
+    seed_generators(seed, "dataset")
+    dataset = workload.dataset()
+    order = samples_at(np.arange(blocks * block * int(batch)), seed, len(dataset))
+    order = torch.from_numpy(order).view(blocks, block, -1)
+    if peer not in ("pipeline", "dtensor"):
+        order = order.chunk(dist.get_world_size(), 2)[dist.get_rank()]
+    torch.manual_seed(seed)
+    step = globals()[peer](workload, workload.model(), {"sgd": torch.optim.SGD, "adamw": torch.optim.AdamW}[kind])
+    for steps in order:
+        for rows in steps:
+            loss = step(*load(dataset, rows))
+        turn(lambda loss=loss: {"loss": None if loss is None else loss.item()})
 
 
 if __name__ == "__main__":
-    from hpcddp.launch.launchers import detect
-
-    block, peer, batch, kind, spec, *fields = sys.argv[1:]
-    pin(detect(os.environ).rank)
-    torch.manual_seed(0)
-    workload, turn = loading.instantiate(loading.load_class(spec), fields, []), Turn()
-    step = globals()[peer](workload, workload.model(), {"sgd": torch.optim.SGD, "adamw": torch.optim.AdamW}[kind])
-    stream = batches(workload.dataset(), int(batch) * (2 if peer == "pipeline" else 1))
-    while True:
-        for inputs, target in itertools.islice(stream, int(block)):
-            step(inputs, target)
-        turn()
+    pin(int(os.environ["RANK"]))
+    dist.init_process_group("gloo")
+    turn = Turn()
+    for race in turn.races():
+        train(turn, *race)
