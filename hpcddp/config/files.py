@@ -95,7 +95,7 @@ def _from_yaml(path: Path, content: bytes) -> list[Setting]:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = ", ".join(filter(None, (error.context, error.problem)))
         raise UsageError(
-            f"{path}{line} is not valid YAML: {problem}. Write `name: value` on each line, indent with spaces, and "
+            f"{path}{line} is not valid YAML: {problem}. Write `name: value` on each line, use only plain spaces, and "
             "put quotes around a value that has special characters."
         ) from None
     except (yaml.YAMLError, RecursionError) as error:
@@ -124,6 +124,8 @@ def _settings_in(loader: Any, mapping: Any, path: Path, owner: Literal["either",
         if name == "set" and owner == "either":
             yield from _settings_in(loader, node, path, "workload")
             continue
+        if node.tag == _NULL and not node.value:
+            raise UsageError(f"{place(key)}: {key.value} has no value; give one, write null for none, or remove it.")
         items = node.value if node.id == "sequence" else [node]
         texts = [item.value for item in items if item.id == "scalar" and item.tag != _NULL]
         text = None if len(texts) < len(items) else texts if node.id == "sequence" else texts[0]
