@@ -83,14 +83,14 @@ class Average(FurtherState):
     def applied(self) -> Iterator[None]:
         """The model has the averaged weights in the block, and training sees nothing of what happens there."""
         state = ModuleState(self._model.module.modules())
-        self._swap()
+        self._swap(self._names)
         yield
         state.restore()
-        self._swap()
+        self._swap(self._names[::-1])  # which also undoes it for weights that overlap in memory
 
-    def _swap(self) -> None:
-        for name, averaged in self._values.items():
-            weight = self._model.weight(name).tensor.detach()
+    def _swap(self, names: list[str]) -> None:
+        for name in names:
+            weight, averaged = self._model.weight(name).tensor.detach(), self._values[name]
             own = weight.clone()
             weight.copy_(averaged)
             averaged.copy_(own)

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hpcddp.checks.stalls import watching
 from hpcddp.config.options import DEFAULT_STALL_TIMEOUT, Options
@@ -20,6 +20,9 @@ from hpcddp.training.resume import keep_held_out
 from hpcddp.training.saved_run import SavedRun
 from hpcddp.workloads.loading import warn_of_misnamed_methods
 from hpcddp.world import World, choose_backend, importing, open_world
+
+if TYPE_CHECKING:
+    from hpcddp.engine.engine import Engine
 
 
 @dataclass(frozen=True)
@@ -57,16 +60,16 @@ def evaluate_run(
             together(lambda: prepare() if world.local_rank == 0 else None)
         timeout = DEFAULT_STALL_TIMEOUT if options.stall_timeout is None else options.stall_timeout
         with watching(Record(job, world.backend.name, options.strategy), timeout):
-            return _evaluate(world, options, workload, source, request)
+            return _evaluate(world, options, workload, run, request)
 
 
-def _evaluate(world: World, options: Options, workload: Any, source: Path, request: Request) -> dict[str, float]:
+def _evaluate(world: World, options: Options, workload: Any, run: SavedRun, request: Request) -> dict[str, float]:
     from hpcddp.training.held_out import describe, measure
     from hpcddp.training.predictions import Predictions
     from hpcddp.training.run_plan import make_run_plan
     from hpcddp.training.warm_start import load_exactly
 
-    job = world.job
+    job, source = world.job, run.source
     config = job.channel.together(lambda: EngineConfig.from_options(options))
     job.channel.together(lambda: config.mesh(job.size))
     run_plan = make_run_plan(job, world.backend.choice, options, workload, config, None)
@@ -76,6 +79,8 @@ def _evaluate(world: World, options: Options, workload: Any, source: Path, reque
             "which it has some."
         ).on_every_rank()
     engine = run_plan.build_engine(world, partial(load_exactly, source=source, ema=request.ema, workload=workload))
+    if run_plan.method("state_dict"):
+        _load_workload_state(engine, workload, run)
     weights = f"{'the averaged weights of ' * request.ema}{source}"
     log.info(f"evaluating {weights} on {counted(job.size, 'rank')}, {' '.join(layout_words(config)[1:])}")
     with ExitStack() as stack:
@@ -88,3 +93,28 @@ def _evaluate(world: World, options: Options, workload: Any, source: Path, reque
             predictions.publish(weights, evaluation)
             log.info(f"predictions: {request.predictions}")
     return evaluation
+
+
+def _load_workload_state(engine: "Engine", workload: Any, run: SavedRun) -> None:
+    """The loss may depend on it, and only a checkpoint holds it."""
+    from hpcddp.checkpointing.checkpoints import named
+    from hpcddp.checkpointing.further import restore_further
+    from hpcddp.checkpointing.state import layout_key
+    from hpcddp.storage.dcp import Reader
+    from hpcddp.storage.weights import open_weights
+    from hpcddp.training.own_methods import WorkloadState
+
+    def step_of_weights() -> int | None:
+        with open_weights(run.source) as saved:
+            return saved.step
+
+    job, checkpoint = engine.parallel.job, run.checkpoint
+    if checkpoint is None or checkpoint.manifest["step"] != job.channel.on_root(step_of_weights):
+        log.warning(f"no checkpoint holds the workload's state for {run.source}, so load_state_dict() is not called.")
+        return
+    if checkpoint.path != run.source:
+        named(job, checkpoint.path)
+    engine.further_state["workload"] = WorkloadState(workload, engine)
+    reader = job.channel.together(lambda: Reader(checkpoint.path))
+    same_layout = checkpoint.manifest["layout"] == layout_key(engine)
+    restore_further(engine, reader, reader.tensors(), checkpoint.manifest, same_layout)

@@ -23,7 +23,7 @@ class SavedRun:
     options: dict[str, Any] = field(default_factory=dict)  # with the layout and batch that they came to
     fields: dict[str, Any] = field(default_factory=dict)
     ranks: int = 0  # where it is not known
-    checkpoint: Checkpoint | None = None  # of the same run
+    checkpoint: Checkpoint | None = None  # the source itself, or its run's newest
 
     @classmethod
     def of(cls, source: Path) -> "SavedRun":
