@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 import hpcddp
-from tests.launching import HPCDDP, metrics_of, run
+from tests.launching import HPCDDP, metrics_of, result_of, run
 
 SMALL = "--batch-size 4 --parity-every 1 --deterministic"
 
@@ -86,6 +86,34 @@ def test_llm_split_by_tensors_matches_transformers_and_exports(allocation):
     exported = transformers.AutoModelForCausalLM.from_pretrained(allocation.folder / "exported", dtype="float32")
     held_out = tiny.plain_loss(exported, workload.eval_dataset())
     assert metrics_of(out)[-1]["eval"]["loss"] == pytest.approx(held_out, rel=1e-3)
+
+
+NETWORK = "--workload tests.hardware.networks:Network --optimizer adamw --steps 12"
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("body", ["Convolutions", "Recurrent", "Attention", "Scatter"])
+def test_the_devices_own_kernels_raise_no_alarm(allocation, body, precision):
+    asked = "--reference 1" * (allocation.backend == "cpu")  # elsewhere it is the default
+    out, checks = allocation.train(
+        f"{body}-{precision}", f"{NETWORK} --body {body} --precision {precision} --replay 1 {asked}"
+    )
+    assert (checks["reference"], result_of(out)["warnings"]) == ("passed", [])
+    assert checks["replay"] == "passed"
+
+
+def test_a_wrong_kernel_is_named_without_being_asked_for(allocation):
+    if allocation.backend == "cpu":
+        pytest.skip("the kernel is wrong only off the CPU")
+    out, _ = allocation.train("wrong-kernel", f"{NETWORK} --body WrongOnTheDevice")
+    assert [(found["check"], found["module"]) for found in result_of(out)["warnings"]] == [("reference", "1")]
+
+
+@pytest.mark.parametrize("example", ["gan.py:Gan", "contrastive.py:Contrastive"])
+def test_steps_of_the_users_own_match_plain_pytorch(allocation, example):
+    words = f"--workload examples/{example} {SMALL} --steps 6 --reference 2 --ema 0.9"
+    _, checks = allocation.train(example.partition(".")[0], words)
+    assert checks["reference"] == "passed"
 
 
 def test_resume_is_exact(allocation):
