@@ -50,6 +50,8 @@ class ModuleCheck(Check):
                 f"--reference could compare no module ({left_out[0]}). Give the job more memory, try it with a smaller "
                 "model, or drop the option."
             ).on_every_rank()
+        if self._parallel.shortcut is not None:
+            left_out += ("the chunked loss and attention by record: the stock model ran in their place",)
         if not verdict.tensors:
             return CheckOutcome(note="; ".join(left_out))
         sizes = {name: math.prod(shape) for name, shape in self.subject.names.shapes.items()}

@@ -11,7 +11,7 @@ from torch import nn
 from hpcddp.backends.base import host_memory
 from hpcddp.checks.own_step.surroundings import Surroundings
 from hpcddp.checks.reference import sizing
-from hpcddp.checks.reference.modules.extra_pass import repeat_first, undone
+from hpcddp.checks.reference.modules.extra_pass import first_microbatch, repeat, undone
 from hpcddp.checks.reference.modules.observed import Observed
 from hpcddp.checks.reference.modules.plain_copy import Call, PlainCopy, Verdict
 from hpcddp.checks.reference.modules.recording import WHOLE, Recorder, Recording, settings_of, without_dropout
@@ -128,9 +128,9 @@ class ModuleComparison:
             budget = min(budget, backend.capacity() // 32)
         recorder = Recorder(self._model, units, rare, budget, self._as_built)
         self._job.progress.mark("taking the modules' inputs")
-        recording = recorder.recording_microbatch(engine.batch.microbatches[0])
-        with undone(engine), without_dropout(engine.model.modules()), recording:
-            repeat_first(engine)
+        microbatch = first_microbatch(engine)
+        with undone(engine), without_dropout(engine.model.modules()), recorder.recording_microbatch(microbatch):
+            repeat(engine, microbatch)
         return recorder
 
     def _compare(self, unit: str, units: _Units, own: Recording, deadline: float, found: Findings) -> None:

@@ -2,12 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from unittest.mock import patch
 
 from hpcddp.checks.own_step.surroundings import Surroundings
-from hpcddp.engine.batch import StepBatch
+from hpcddp.engine.batch import Batch, StepBatch
 from hpcddp.engine.engine import Engine
 from hpcddp.parallel.module_state import ModuleState
 from hpcddp.tensors.digests import host_digest
+from hpcddp.tensors.nested import map_leaves
+
+_TOKENS = 256
 
 
 @contextmanager
@@ -32,9 +36,21 @@ def undone(engine: Engine) -> Iterator[None]:
     engine.parallel.backend.end_step()
 
 
-def repeat_first(engine: Engine) -> None:
+def first_microbatch(engine: Engine) -> Batch:
+    """Of the last step. A language model runs without its shortcut, so it gets too few tokens for large logits."""
+    inputs, target = engine.batch.microbatches[0]
+    if engine.parallel.shortcut is None:
+        return inputs, target
+    length = _TOKENS + -_TOKENS % engine.parallel.mesh.tensor
+    inputs = map_leaves(lambda one: one[:1, :, :length, :length] if one.dim() == 4 else one[:1, :length], inputs)
+    return inputs, target[:1, :length].clamp(min=0)  # even a prompt's tokens are to give gradients
+
+
+def repeat(engine: Engine, microbatch: Batch) -> None:
     """Every rank must call it, inside `undone`."""
-    batch = StepBatch(engine.parallel.backend, engine.batch.loss)
-    batch.microbatches += engine.batch.microbatches[:1]
-    engine.passes.repeat(batch, range(1), engine.seed_of)
-    engine.parallel.backend.end_step()
+    model = engine.parallel
+    batch = StepBatch(model.backend, engine.batch.loss)
+    batch.microbatches.append(microbatch)
+    with patch.object(model, "shortcut", None):
+        engine.passes.repeat(batch, range(1), engine.seed_of)
+    model.backend.end_step()
