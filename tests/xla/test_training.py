@@ -9,6 +9,7 @@ import torch_xla.core.xla_model as xm
 from torch_xla.debug import metrics
 
 import hpcddp
+from hpcddp.cli import main
 from hpcddp.training.trainer import Trainer
 from hpcddp.workloads.gpt import Gpt
 from tests import oracle, workloads
@@ -180,6 +181,20 @@ def test_a_step_is_one_execution_of_a_graph_that_is_already_compiled(train, mark
     assert costs[3:] == [(0, 1)] * 7
     assert evaluated[0] <= 1 and evaluated[1] == 1 + 3, "the short last batch is padded to the shape of the others"
     assert set(metrics.executed_fallback_ops()) <= {"aten::_local_scalar_dense"}
+
+
+@every_strategy
+def test_the_average_is_one_more_graph_and_evaluate_reads_it(train, marks, strategy):
+    train(f"--workload tests.workloads:Odd --strategy {strategy} --steps 7 --ema 0.5 {SGD}")
+    assert [(after[0] - before[0], after[1] - before[1]) for before, after in zip(marks[3:], marks[4:])] == [(0, 2)] * 3
+    scores = metrics_of(train.out)[-1]["eval"]
+    inputs, targets = workloads.Odd().eval_dataset().tensors
+    model = workloads.Odd().model()
+    model.load_state_dict(hpcddp.load_weights(train.out / "model-ema.h5"))
+    assert scores["loss"] != scores["ema_loss"] == pytest.approx(workloads.Odd().loss(model(inputs), targets).item())
+    assert main(f"evaluate {train.out} --ema --backend xla --predictions {train.out}.h5".split()) == 0
+    with h5py.File(f"{train.out}.h5") as file:
+        torch.testing.assert_close(torch.from_numpy(file["outputs"][()]), model(inputs))
 
 
 def test_the_llm_workload_compiles_in_two_steps_whatever_its_rows_hold(train, marks, tmp_path, monkeypatch):
