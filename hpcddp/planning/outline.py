@@ -24,7 +24,7 @@ from hpcddp.parallel.sync_batch_norm import synchronise
 from hpcddp.planning.trace import Trace, trace_step
 from hpcddp.tensors.nested import map_leaves, tensors_in
 from hpcddp.workloads.llm import Llm
-from hpcddp.workloads.loading import method
+from hpcddp.workloads.methods import method
 
 TRACED_ROWS = 2  # BatchNorm refuses one
 _REAL_BYTES = (256 << 20, 1 << 30)  # of weights that get values; the second, if the constructor reads its weights

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from hpcddp.errors import UsageError
 from hpcddp.workloads import loading
+from hpcddp.workloads import methods as workload_methods
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -39,6 +41,8 @@ def test_an_annotation_for_the_type_checker_spoils_no_other():
         ({"optimiser": lambda self: 0, "val_dataset": lambda self: 0}, ["optimizer()", "eval_dataset()"]),
         ({"configure_optimizers": lambda self: 0}, ["optimizer()"]),
         ({"schedule": lambda self: 0}, ["scheduler()"]),
+        ({"training_step": lambda self: 0, "on_steps": lambda self: 0}, ["train_step()", "on_step()"]),
+        ({"sheduler": lambda self: 0, "onlog": lambda self: 0}, ["scheduler()", "on_log()"]),
         ({"metric": lambda self: 0, "metrics": lambda self: 0}, []),
         ({"layer": lambda self: 0, "model": lambda self: [self.layer() for _ in "ab"]}, []),
         ({"tokenize": lambda self: 0, "metric": "accuracy"}, []),
@@ -46,6 +50,32 @@ def test_an_annotation_for_the_type_checker_spoils_no_other():
 )
 def test_a_nearly_right_method_gets_a_warning(methods, meant, monkeypatch):
     warnings = []
-    monkeypatch.setattr(loading.log, "warning", warnings.append)
-    loading.warn_of_misnamed_methods(type("Mine", (Base,), methods))
+    monkeypatch.setattr(workload_methods.log, "warning", warnings.append)
+    workload_methods.warn_of_misnamed_methods(type("Mine", (Base,), methods))
     assert [text.partition("did you mean ")[2][:-1] for text in warnings] == meant
+
+
+@pytest.mark.parametrize(
+    "methods, message",
+    [
+        ({"train_step": lambda self, batch: 0}, r"as train_step\(self, engine, batch\)"),
+        ({"state_dict": lambda self: 0}, "only one of state_dict"),
+        ({"dataset": None, "stream": lambda self, index, count: 0, "loss": None}, "has no method loss"),
+    ],
+)
+def test_a_method_that_cannot_be_called_is_refused(methods, message):
+    with pytest.raises(UsageError, match=message):
+        workload_methods.check_workload(type("Mine", (Base,), methods))
+
+
+def test_a_helper_that_has_a_later_methods_name_stays_a_helper():
+    methods = {
+        "score": lambda self, output: 0,
+        "scheduler": lambda self, optimizer, steps: 0,
+        "on_step": lambda self, engine: 0,
+        "metrics": lambda self, output, target: [self.score(row) for row in output],
+        "optimizer": lambda self, model, lr: model.on_step(self.scheduler(model, 5)),
+    }
+    cls = type("Mine", (Base,), methods)
+    workload_methods.check_workload(cls)
+    assert [name for name in ("score", "scheduler", "on_step") if workload_methods.method(cls(), name)] == ["on_step"]

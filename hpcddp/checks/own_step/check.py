@@ -28,6 +28,7 @@ from hpcddp.engine.update import Stepper
 from hpcddp.errors import name_some
 from hpcddp.parallel.optimizer import is_torch_class, make_optimizers
 from hpcddp.parallel.sync_batch_norm import synchronise
+from hpcddp.runs.coverage import Coverage
 from hpcddp.tensors.digests import digests_of
 from hpcddp.tensors.nested import map_leaves
 from hpcddp.tensors.objects import to_bytes
@@ -196,8 +197,11 @@ class OwnStepReference(Check):
             ranks, evidence = range(self._job.size), diagnosis.evidence(mismatches)
             finding = self.finding(code, run.number, ranks, list(dict.fromkeys(names)), evidence, cause, advice)
             return CheckOutcome(findings=[finding])
-        note = "; ".join([*left_out, "it began with the run's own optimizer state and settings"])
-        return CheckOutcome(tensors=len(keys), bytes=sum(after[key].nbytes for key in keys), note=note)
+        note = "it began with the run's own optimizer state and settings"
+        sizes = {key: values.numel() for key, values in after.items() if key.startswith("weights/")}
+        share = sum(sizes.get(key, 0) for key in keys) / (sum(sizes.values()) or 1)
+        coverage = Coverage(parameters=share, ranks=1.0, not_compared=tuple(left_out))
+        return CheckOutcome([], [], len(keys), sum(after[key].nbytes for key in keys), note, coverage)
 
     def _mismatches(self, run: _Step, after: dict[str, Tensor]) -> tuple[list[Mismatch], list[str], list[str]]:
         """What is wrong, the weights and buffers that were compared, and in words what was not."""
@@ -219,9 +223,9 @@ class OwnStepReference(Check):
         keys = [key for key in keys if key.removeprefix("buffers/") not in self.subject.local_buffers]
         at_random = [key for key in keys if not torch.equal(ended[key], reseeded.written.get(key, run.before[key]))]
         keys = [key for key in keys if key not in at_random]
-        left_out = [f"only the updates were compared, and not the gradients, since {why}"] if why else []
+        left_out = [f"the gradients: {why}, so only the updates were compared"] if why else []
         if at_random:
-            left_out.append(f"not compared, since random numbers reach them: {name_some(at_random)}")
+            left_out.append(f"{name_some(at_random)}: random numbers reach them")
         return wrong or comparison.state(after, ended, keys), keys, left_out
 
 
