@@ -189,7 +189,7 @@ def _failed_on_a_shard(error: Exception) -> bool:
     return any(map(compat.is_dtensor, tensors_in(values)))
 
 
-class _WholeNumbers(TorchFunctionMode):
+class WholeNumbers(TorchFunctionMode):
     """A sum or norm over a DTensor is at first only this rank's share, and that is what `item()` would give."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -206,7 +206,7 @@ class FsdpOptimizer(RankOptimizer):
         try:
             with (
                 compat.implicit_replication() if self._mixed else nullcontext(),
-                _WholeNumbers() if own_code else nullcontext(),
+                WholeNumbers() if own_code else nullcontext(),
             ):
                 self.optimizer.step()
         except (RuntimeError, AssertionError) as error:
