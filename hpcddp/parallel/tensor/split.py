@@ -1,6 +1,5 @@
 """Applying a tensor plan to one rank's model."""
 
-import copy
 import gc
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,6 +10,7 @@ from torch import nn
 from hpcddp.backends.group import Group
 from hpcddp.compat import Dropout, plain_name
 from hpcddp.mesh import as_peers
+from hpcddp.parallel.copying import copy_model
 from hpcddp.parallel.model import ParallelModel
 from hpcddp.parallel.tensor.layers import GradientSums, RandomStreams, split_layers
 from hpcddp.parallel.tensor.plan import plan_tensors
@@ -31,7 +31,7 @@ class TensorSplit:
         self._plan = model.channel.together(
             lambda: plan_tensors(module, mesh.tensor, None if patterns_of is None else patterns_of(module))
         )
-        self._outline = copy.deepcopy(module) if mesh.rank == 0 else None
+        self._outline = copy_model(module) if mesh.rank == 0 else None
         group, backend = self._group_of(mesh.tensor), model.backend
         streams = RandomStreams(group.index, backend.reseed) if _has_dropout(module) else None
         summed = model.channel.together(

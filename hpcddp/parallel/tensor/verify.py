@@ -5,7 +5,6 @@ a copy random weights and runs it on the CPU, whole and then split among threads
 each kind.
 """
 
-import copy
 import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +19,7 @@ from hpcddp.backends.group import Group
 from hpcddp.compat import version_of
 from hpcddp.errors import UsageError
 from hpcddp.parallel.blocks import count_parameters
+from hpcddp.parallel.copying import copy_model
 from hpcddp.parallel.tensor.layers import GradientSums, change_hidden, split_layers
 from hpcddp.parallel.tensor.plan import TensorPlan
 from hpcddp.parallel.tensor.styles import WITHOUT
@@ -73,7 +73,7 @@ def verify_plan(outline: nn.Module, plan: TensorPlan, sequence: bool, inputs: An
         if count_parameters(outline) <= _WHOLE_PARAMETERS or not plan.blocks:
             return _compare(outline, plan, sequence, "the model", lambda model: (call(model, inputs), None))
         kinds = {repr(outline.get_submodule(path)): path for path in reversed(plan.blocks)}
-        waiting = {path: copy.deepcopy(outline.get_submodule(path)) for path in kinds.values()}
+        waiting = {path: copy_model(outline.get_submodule(path)) for path in kinds.values()}
 
         def intercept(path: str, block: nn.Module, args: Any, kwargs: Any) -> None:
             hidden = torch.randn(next(tensors_in((args, kwargs))).shape)
@@ -134,7 +134,7 @@ def _outcome(model: nn.Module, run: Any) -> dict[str, Tensor | None]:
 
 
 def _compare(outline: nn.Module, plan: TensorPlan, sequence: bool, what: str, run: Any) -> None:
-    twins = [copy.deepcopy(outline) for _ in range(plan.degree)]
+    twins = [copy_model(outline) for _ in range(plan.degree)]
     for seed, parameter in enumerate(outline.parameters()):
         replace_values(parameter, _trial_values(parameter, seed))
     before = _fingerprints(outline)
