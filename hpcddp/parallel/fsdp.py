@@ -1,6 +1,5 @@
 """Weights, gradients and optimizer state sharded by rows, with FSDP2."""
 
-import traceback
 from collections import Counter, defaultdict
 from contextlib import nullcontext
 from functools import cached_property
@@ -22,6 +21,7 @@ from hpcddp.parallel.fsdp_guard import FsdpGuard, refuse
 from hpcddp.parallel.gradient_sync import GradientSync
 from hpcddp.parallel.model import ParallelModel
 from hpcddp.parallel.optimizer import RankOptimizer, is_torch_class
+from hpcddp.parallel.shard_errors import failed_on_a_shard, used_outside_its_block
 from hpcddp.parallel.sparse import sparse_weights
 from hpcddp.tensors.nested import map_leaves, tensors_in
 
@@ -173,20 +173,8 @@ class Fsdp(GradientSync):
             self._guard.check_weights()
 
     def explain(self, error: RuntimeError) -> None:
-        if compat.raised_by_dtensor(error) or _failed_on_a_shard(error):
-            raise UsageError(
-                "the model or its loss uses a block's weight outside that block's forward(), where fsdp holds only a "
-                "shard of it. Make it an attribute of the module that uses it too (self.weight = block.weight), or "
-                "use --strategy zero1."
-            ) from error
-
-
-def _failed_on_a_shard(error: Exception) -> bool:
-    """Whether the innermost Python frame had a DTensor in hand. torch may refuse one without a frame of its own."""
-    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    values = list(frame.f_locals.values())
-    values += [list(value.parameters(recurse=False)) for value in values if isinstance(value, nn.Module)]
-    return any(map(compat.is_dtensor, tensors_in(values)))
+        if failed_on_a_shard(error):
+            raise used_outside_its_block() from error
 
 
 class WholeNumbers(TorchFunctionMode):
@@ -210,7 +198,7 @@ class FsdpOptimizer(RankOptimizer):
             ):
                 self.optimizer.step()
         except (RuntimeError, AssertionError) as error:
-            if not (compat.raised_by_dtensor(error) or _failed_on_a_shard(error)):
+            if not failed_on_a_shard(error):
                 raise
             reason = str(error).partition("\n")[0].partition(". ")[0]
             raise UsageError(

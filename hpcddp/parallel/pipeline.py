@@ -12,6 +12,7 @@ from hpcddp.errors import HpcddpError
 from hpcddp.launch.logs import log
 from hpcddp.parallel.first_step import FirstStep
 from hpcddp.parallel.model import ParallelModel
+from hpcddp.parallel.shard_errors import failed_on_a_shard, used_outside_its_block
 from hpcddp.parallel.stage_guard import StageGuard
 from hpcddp.parallel.stage_link import Message, StageLink
 from hpcddp.tensors.digests import digests_of
@@ -122,6 +123,10 @@ class Pipeline:
                 output = output if self.is_last else self._link.pack(output)
         except HpcddpError as error:
             self._error = error
+        except RuntimeError as error:
+            if not failed_on_a_shard(error):
+                raise
+            self._error = used_outside_its_block()
         self._send(output, self.stage + 1)
         return output
 

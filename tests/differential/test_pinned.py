@@ -48,6 +48,8 @@ CASES = [
     pinned("unfrozen_later", "blocks", FSDP, refused=True, ranks=3),
     pinned("tensor_attribute", "", TENSOR),
     pinned("clamped_in_forward", "", TENSOR),
+    pinned("borrowed_weight", "", TENSOR),
+    pinned("block_entered_without_a_call", "", Layout("fsdp", stages=2), refused=True),
     pinned("clamped_in_forward adamw", "", PIPELINE, FSDP, refused=True, stop_at=3),
     pinned("averages_in_eval_mode overlapping_parameters", "", DDP, DDP),
     pinned("expanded_buffer", "reference recompute", DDP, PIPELINE),
