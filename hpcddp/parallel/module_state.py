@@ -51,6 +51,13 @@ def copy_constants_from_first(channel: Channel, model: nn.Module) -> None:
             table[name] = value
 
 
+def _own_copy(tensor: Tensor) -> Tensor:
+    """On XLA a clone shares its source's memory, which a later write to either may hand to the graph's result."""
+    if tensor.device.type != "xla":
+        return tensor.clone()
+    return torch.where(torch.ones((), dtype=torch.bool, device=tensor.device), tensor, tensor)
+
+
 def _content(value: Any) -> Any:
     """A copy of what can change inside a value, one level deep; None for what cannot change."""
     if isinstance(value, Tensor):
@@ -58,7 +65,7 @@ def _content(value: Any) -> Any:
         if constant or value.layout != torch.strided or value.is_inference():
             return None
         expanded = any(size > 1 and not stride for size, stride in zip(value.shape, value.stride()))
-        return None if expanded else value.clone()  # torch lets nothing write to an expanded tensor
+        return None if expanded else _own_copy(value)  # torch lets nothing write to an expanded tensor
     if isinstance(value, np.ndarray):
         return value.copy() if value.flags.writeable else None
     if isinstance(value, list | dict | set | deque):
@@ -72,9 +79,10 @@ def _content(value: Any) -> Any:
 def _refill(value: Any, content: Any) -> None:
     if isinstance(value, Tensor):
         if value.shape != content.shape:
-            value.data = content.clone()
+            value.data = _own_copy(content)
         else:
-            value.data.copy_(content)  # not counted as a write, since autograd may have saved it
+            # Not counted as a write, since autograd may have saved it.
+            value.data.copy_(_own_copy(content) if value.device.type == "xla" else content)
     elif isinstance(value, list | np.ndarray):
         value[... if isinstance(value, np.ndarray) else slice(None)] = content  # type: ignore[index]
     elif isinstance(value, deque):
