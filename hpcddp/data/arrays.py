@@ -36,12 +36,13 @@ class Table:
         inputs: str,
         targets: str,
         task: Task,
-        sparse: bool = False,
+        sparse: bool,
+        columns: Sequence[str],
         like: "Table | None" = None,
     ) -> None:
-        """With `like`, these are other rows of that table's columns and classes."""
+        """`columns` are the inputs of CSV and Parquet files, if settled. With `like`, these are other rows of that."""
         self.sparse = sparse
-        self.input_names: list[str] = [] if like is None else list(like.input_names)
+        self.input_names = list(columns)
         self.inputs, self.targets = open_arrays(files, inputs, targets, task == "classification", self.input_names)
         self.check_written(in_memory=True)
         if like is None:

@@ -16,11 +16,15 @@ _MOST_GROWN = 8  # files that are tried as the beginning of a longer one
 
 def file_print(path: Path, size: int | None = None) -> str:
     """The size and a digest of evenly spaced blocks. With `size`, the print of that many first bytes."""
-    size = path.stat().st_size if size is None else size
-    digest, length = xxhash.xxh3_64(), min(size, _BLOCK_BYTES)
-    with open(path, "rb", buffering=0) as file:
-        for start in sorted({(size - length) * block // (_BLOCKS - 1) for block in range(_BLOCKS)}):
-            digest.update(os.pread(file.fileno(), length, start))
+    digest = xxhash.xxh3_64()
+    try:
+        size = path.stat().st_size if size is None else size
+        length = min(size, _BLOCK_BYTES)
+        with open(path, "rb", buffering=0) as file:
+            for start in sorted({(size - length) * block // (_BLOCKS - 1) for block in range(_BLOCKS)}):
+                digest.update(os.pread(file.fileno(), length, start))
+    except OSError:  # whoever needs the file's content reports that
+        return "0:unreadable"
     return f"{size}:{digest.hexdigest()}"
 
 

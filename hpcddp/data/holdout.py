@@ -65,12 +65,15 @@ class Holdout:
     """What `to_json` gave for the checkpoint that the run resumes from."""
     kept: bool = False
     """Whether every earlier file was found, so that its rows keep their sides."""
+    columns: list[str] = field(default_factory=list)
+    """A table's inputs, in the model's order."""
     _files: Sequence[Path] = ()
     _splits: Splits = Splits(())
 
     def order(self, files: Sequence[Path]) -> list[Path]:
         """The earlier files in their earlier order, whatever their names are now, and then the others."""
-        others, known = list(files), []
+        others = list(files)
+        known: list[Path] = []
         prints = [file_print(path) for path in files] if self.earlier["files"] else []
         for wanted in self.earlier["files"]:
             size = int(wanted.partition(":")[0])
@@ -102,5 +105,6 @@ class Holdout:
         files = self._files if len(self._files) <= MOST_FILES else ()
         return {
             "files": [file_print(path) for path in files],
+            "columns": self.columns,
             "splits": [[part.rows, part.held] for part in self._splits.parts],
         }

@@ -3,6 +3,7 @@
 import fnmatch
 import logging
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -31,6 +32,7 @@ class Choice:
     targets: str
     classifies: bool  # as --task says
     input_names: list[str] = field(default_factory=list)
+    spellings: dict[str, str] = field(default_factory=dict)  # of the labels so far, by their plainest form
 
 
 def write_tables(copy: str, tables: Sequence[tuple[Path, str]], choice: Choice) -> None:
@@ -76,7 +78,10 @@ def _inputs_and_targets(table: Columns, choice: Choice) -> tuple[np.ndarray, np.
     cells.check_decimal_mark(table, inputs if words else inputs + targets)
     x = [cells.read_numbers(table, at, f"leave the column out with --inputs '!{table.names[at]}'") for at in inputs]
     if words:
-        return np.hstack(x), cells.read_words(table, targets[0])
+        labels = cells.read_words(table, targets[0])
+        if not choice.classifies:
+            _refuse_two_spellings(table, targets[0], choice.spellings)
+        return np.hstack(x), labels
     fix = "add --task classification if these are labels"
     return np.hstack(x), np.hstack([cells.read_numbers(table, column, fix) for column in targets])
 
@@ -105,8 +110,8 @@ def _choose_inputs(table: Columns, choice: Choice, targets: list[int]) -> list[i
         log.info(f"{table.path}: the inputs are {counted(len(chosen), 'column')} ({inputs}); the target is {target}")
     if different := sorted(found.keys() ^ set(choice.input_names)):
         raise UsageError(
-            f"{table.path} and the first table differ in the columns {name_some(different)}; give all files the same "
-            "ones, or choose some with --inputs."
+            f"{table.path} and the run's first table differ in the columns {name_some(different)}; give all files "
+            "the same ones, or choose some with --inputs."
         )
     return [found[name] for name in choice.input_names]
 
@@ -147,6 +152,17 @@ def _refuse_rows_that_are_no_samples(table: Columns, target: int) -> None:
     name, values = table.names[target], table.values[target]
     if cells.is_text(values) and name in values.unique().to_pylist() and _numbers_as_names(table):
         raise UsageError(f"{table.path} seems to have no header, since {name!r} is a label; name the columns in row 1.")
+
+
+def _refuse_two_spellings(table: Columns, target: int, spellings: dict[str, str]) -> None:
+    values = table.values[target]
+    for label in values.unique().to_pylist():
+        plain = " ".join(unicodedata.normalize("NFKC", label).casefold().rstrip(".").split())
+        if len(plain) > 1 and spellings.setdefault(plain, label) != label:  # A and a may well be two classes
+            raise UsageError(
+                f"{table.place(target, values.index(label).as_py())}: {label!a} and {spellings[plain]!a} look like one "
+                "label; spell them alike, or add --task classification if they are two."
+            )
 
 
 def _numbers_as_names(table: Columns) -> bool:

@@ -126,10 +126,15 @@ def load_samples(workload: Any, seed: int) -> Samples:
                 "its samples."
             )
         stream = None  # a helper of that name
-    nearest = next((vars(base) for base in type(workload).__mro__ if {"stream", "dataset"} & vars(base).keys()), {})
-    dataset = build() if build and not (stream and "stream" in nearest and "dataset" not in nearest) else None
-    if dataset is None and stream is not None:
+    defined = ({"stream", "dataset"} & vars(base).keys() for base in type(workload).__mro__)
+    added_by_subclass = next(filter(None, defined), None) == {"stream"}
+    dataset = build() if build and not (stream and added_by_subclass) else None
+    if stream is not None and dataset is None:
         return Stream(stream, collate, seed)
+    if stream is not None and not getattr(stream, "__module__", "").startswith("hpcddp."):
+        log.warning(
+            f"{type(workload).__name__} has dataset(), so its stream() is not used; to stream, remove dataset()."
+        )
     return IndexedDataset(dataset, collate, seed, "dataset")
 
 

@@ -99,8 +99,7 @@ class Arrays:
         }
         if table.labels:
             last = _named(linear=nn.Linear(self.width, len(table.labels.classes)))
-            names = json.dumps(table.labels.classes).encode()
-            last.register_buffer("classes", torch.tensor(list(names), dtype=torch.uint8))
+            last.register_buffer("classes", _as_bytes(table.labels.classes))
         else:
             restore = Restore(self._split.target_scale)
             last = _named(linear=nn.Linear(self.width, table.targets.columns), restore=restore)
@@ -136,6 +135,20 @@ class Arrays:
 
         return score if 0 < classes <= MAX_AUC_CLASSES else None
 
+    def hpcddp_check_loaded(self, model: nn.Module, exact: bool = True) -> None:
+        """Saved weights bring their own class names. Only a warm start, which is not `exact`, may rename them."""
+        names, labels = dict(model.named_buffers()).get("output.classes"), self._table.labels
+        if names is None or names.is_meta or labels is None:
+            return
+        saved = json.loads(bytes(names.tolist()))
+        if saved == labels.classes:
+            return
+        change = f"the weights have the classes {name_some(saved)}, and {self.data} has {name_some(labels.classes)}"
+        if exact:
+            raise UsageError(f"{change}; give --data the training files, and --eval-data those to evaluate.")
+        log.warning(f"{change}. The outputs take the new names, in that order.")
+        model.get_submodule("output").register_buffer("classes", _as_bytes(labels.classes).to(names.device))
+
     @cached_property
     def hpcddp_holdout(self) -> Holdout:
         """Which rows are held out, as checkpoints record it."""
@@ -143,15 +156,18 @@ class Arrays:
 
     @cached_property
     def _table(self) -> Table:
-        files = self.hpcddp_holdout.order(find_array_files(self.data, "--data"))
-        return Table(files, self.inputs, self.targets, self.task, self.sparse)
+        holdout = self.hpcddp_holdout
+        files = holdout.order(find_array_files(self.data, "--data"))
+        table = Table(files, self.inputs, self.targets, self.task, self.sparse, holdout.earlier.get("columns", []))
+        holdout.columns = table.input_names
+        return table
 
     @cached_property
     def _eval_table(self) -> Table | None:
         if self.eval_data is None:
             return None
         files = find_array_files(self.eval_data, "--eval-data")
-        return Table(files, self.inputs, self.targets, self.task, self.sparse, like=self._table)
+        return Table(files, self.inputs, self.targets, self.task, self.sparse, self._table.input_names, self._table)
 
     @cached_property
     def _split(self) -> SplitTable:
@@ -186,6 +202,10 @@ class Standardize(Scaling):
 class Restore(Scaling):
     def forward(self, values: Tensor) -> Tensor:
         return values * self.std + self.centre()
+
+
+def _as_bytes(classes: list[Any]) -> Tensor:
+    return torch.tensor(list(json.dumps(classes).encode()), dtype=torch.uint8)
 
 
 def _named(**layers: nn.Module) -> nn.Sequential:

@@ -103,6 +103,7 @@ def test_a_table_as_people_save_it_gives_the_clean_rows(form):
         (text(changed(0, 1, "")), "column 2 of a.csv has values and no name"),
         (text(ROWS[:1]), "a header and no rows"),
         ("", "no header"),
+        (text(changed(4, 3, "Ant.")), "row 5, column 'y': 'Ant.' and 'ant' look like one label"),
         (text().encode("cp1252"), "not UTF-8"),
         ("x,y\n1,0\n2,1\n3,none\n", "'none' is not a plain number"),
     ],
@@ -147,7 +148,7 @@ def test_a_mistake_names_its_file_and_its_row_there():
         read(f"{hdf5('a.h5')},{hdf5('b.h5', x=np.where(X == 2, np.nan, X))}")
     with pytest.raises(UsageError, match=r"'x' in b.h5 has shape \(12, 2\), but 'x' in a.h5"):
         read(f"a.h5,{hdf5('b.h5', x=X[:, :2])}")
-    with pytest.raises(UsageError, match="b.csv and the first table differ in the columns d, e"):
+    with pytest.raises(UsageError, match="b.csv and the run's first table differ in the columns d, e"):
         read(f"{save(text())},{save(text(changed(0, 2, 'e')), 'b.csv')}")
 
 
@@ -169,3 +170,15 @@ def test_held_out_files_take_the_training_columns_and_classes():
     assert (inputs.tolist(), target.item(), len(workload.dataset())) == (X[2].tolist(), 2, 12)
     with pytest.raises(UsageError, match=r"labels that --data lacks \(cat\)"):
         Arrays("a.csv", eval_data=save(text(changed(1, 3, "cat")), "b.csv")).prepare()
+
+
+def test_saved_weights_keep_their_order_of_columns_and_their_classes():
+    trained = Arrays(save(text()))
+    model = trained.model()
+    later = Arrays(save(text([row[::-1] for row in ROWS]).replace("bee", "cat"), "b.csv"), holdout=0)
+    later.hpcddp_holdout.earlier = trained.hpcddp_holdout.to_json()
+    assert later.dataset()[0][0].tolist() == trained.dataset()[0][0].tolist()
+    with pytest.raises(UsageError, match="the weights have the classes ant, bee, émeu, and b.csv has ant, cat"):
+        later.hpcddp_check_loaded(model)
+    later.hpcddp_check_loaded(model, exact=False)
+    assert torch.equal(model.output.classes, later.model().output.classes)
