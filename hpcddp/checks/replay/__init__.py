@@ -1,0 +1,1 @@
+"""The replay check: does a peer, given this rank's batch, get the same bits?"""
