@@ -3,6 +3,8 @@
 import re
 import shlex
 import sys
+import textwrap
+from contextlib import suppress
 
 import pytest
 
@@ -17,6 +19,10 @@ from tests.faults import collection
 from tests.launching import ROOT
 
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
+LAUNCHED = ("run", "doctor", "evaluate")
+# Of Open MPI, Slurm, TorchX and Neuron's compiler.
+FOREIGN_FLAGS = {"--oversubscribe", "--allow-run-as-root", "--time", "--mem", "--constraint", "--dryrun", "--bf16"}
+FOREIGN_FLAGS |= {"--auto-cast", "--enable-saturate-infinity"}
 
 
 def arguments(line):
@@ -57,7 +63,7 @@ def test_commands_parse(page, monkeypatch):
 
     monkeypatch.chdir(ROOT)
     monkeypatch.setattr("sys.path", [*sys.path])
-    for command in ("run", "doctor"):
+    for command in LAUNCHED:
         monkeypatch.setattr(f"hpcddp.cli.{command}.launch", parse_only)
     for command, *words in filter(None, map(arguments, commands(page))):
         if command == "train" and not {"--help", "--version"} & set(words):
@@ -67,7 +73,7 @@ def test_commands_parse(page, monkeypatch):
                 loading.instantiate(loading.load_class(spec), rest, parsed.set)
             else:
                 assert {word.partition("=")[0] for word in rest if word.startswith("--")} <= flags_in_source(spec)
-        elif command in ("run", "doctor"):
+        elif command in LAUNCHED:
             with pytest.raises(Parsed):
                 hpcddp([command, *words])
         elif command == "plan":
@@ -102,6 +108,21 @@ def test_the_readme_lists_every_page():
 @pytest.mark.parametrize("page, example", [("own-model", "spirals"), ("library", "own_loop")])
 def test_examples_are_shown_whole(page, example):
     assert (ROOT / f"examples/{example}.py").read_text() in blocks(f"docs/{page}.md", "python")
+
+
+def test_excerpts_are_the_examples_own():
+    assert blocks("docs/own-model.md", "yaml") == [(ROOT / "examples/classifier.yaml").read_text()]
+    step = next(block for block in blocks("docs/own-model.md", "python") if "def train_step" in block)
+    assert textwrap.indent(step, "    ") in (ROOT / "examples/gan.py").read_text()
+
+
+def test_every_flag_in_the_text_exists(capsys):
+    for words in (*([command] for command in COMMANDS), *(["--workload", name] for name in loading.BUILT_IN)):
+        with suppress(SystemExit):
+            hpcddp([*words, "--help"])
+    ours = set(re.findall(r"--[\w-]+", capsys.readouterr().out))
+    texts = [re.sub(r"^```.*?^```", "", (ROOT / page).read_text(), flags=re.S | re.M) for page in PAGES]
+    assert {word for text in texts for word in re.findall(r"`(--[a-z][\w-]*)", text)} <= ours | FOREIGN_FLAGS
 
 
 def test_the_fault_table_is_the_collection():
