@@ -11,12 +11,16 @@ from hpcddp.backends.mpi_collectives import Block, Collectives
 _LANES = 4  # blocks under way at once, so that the link is busy while one is added up or waits for its receiver
 _NAP_SECONDS = 1e-3  # a socket's buffer lasts this long, and waking more often would slow the backward pass
 
+# Over TCP, a longer message waits for its receiver's answer, which queues behind the data that comes the other way.
+# That leaves a slow link idle for a quarter of the time. On a fast one, so many calls would cost more.
+_EAGER_BYTES = 65_000
+
 
 class BackgroundSums:
     """Every member of the group must make it, and give it the same blocks in the same order."""
 
-    def __init__(self, collectives: Collectives) -> None:
-        self._lanes = [collectives.duplicate() for _ in range(_LANES)]
+    def __init__(self, collectives: Collectives, slow_link: bool) -> None:
+        self._lanes = [collectives.duplicate(_EAGER_BYTES if slow_link else None) for _ in range(_LANES)]
         self._testall = collectives.mpi.Request.Testall
         self._thread = ThreadPoolExecutor(1, "hpcddp-reduction")
         self._waiting: SimpleQueue[Block] = SimpleQueue()

@@ -69,16 +69,16 @@ def block_of(tensors: Any, cuts: Cuts) -> Block:
 
 
 class Collectives:
-    def __init__(self, comm: Any, crowded: bool) -> None:
+    def __init__(self, comm: Any, crowded: bool, message_bytes: int | None = None) -> None:
         self.mpi = load_library()
-        self._comm, self._crowded = comm, crowded
+        self._comm, self._crowded, self._longest = comm, crowded, message_bytes or _MESSAGE_BYTES
         self._direct = comm.Dup()  # keeps the user's tags apart from the ring's messages
         self.rank, self.size = comm.Get_rank(), comm.Get_size()
         self._scratch = torch.empty(2, _SLICE_BYTES, dtype=torch.uint8)
 
-    def duplicate(self) -> "Collectives":
+    def duplicate(self, message_bytes: int | None) -> "Collectives":
         """The same ranks, with messages and memory of their own. All must call it."""
-        return Collectives(self._comm.Dup(), self._crowded)
+        return Collectives(self._comm.Dup(), self._crowded, message_bytes)
 
     @property
     def allows_threads(self) -> bool:
@@ -91,7 +91,7 @@ class Collectives:
         """Start a send or a receive. Those with a tag are the user's."""
         comm, data = self._comm if tag is None else self._direct, raw(tensor)
         start = comm.Isend if send else comm.Irecv
-        return [start(data[at : at + _MESSAGE_BYTES], peer, tag or 0) for at in range(0, data.size, _MESSAGE_BYTES)]
+        return [start(data[at : at + self._longest], peer, tag or 0) for at in range(0, data.size, self._longest)]
 
     def next_sender(self, tag: int) -> int:
         status = self.mpi.Status()

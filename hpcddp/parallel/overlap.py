@@ -71,13 +71,14 @@ class Overlap:
             return True
         size = sum(parameter.nbytes for parameter in self._bucket.parameters.values())
         one_node = any(set(group.ranks) <= set(ranks) for ranks in self._model.job.topology.nodes)
-        if not channel.any(not one_node or size < SLOW * min(self._seconds)) or channel.any(any(self._repeats)):
+        slow = channel.any(size < SLOW * min(self._seconds))
+        if not (slow or channel.any(not one_node)) or channel.any(any(self._repeats)):
             return False
         assert group.collectives is not None
         if channel.any(not group.collectives.allows_threads):
             log.info("MPI was started without MPI_THREAD_MULTIPLE, so gradients are sent only after backward")
             return False
-        self._sums = BackgroundSums(group.collectives)
+        self._sums = BackgroundSums(group.collectives, slow)
         return True
 
     @contextmanager
