@@ -168,7 +168,7 @@ class CheckpointPolicy:
             keys = set.intersection(*(set(gaps[rank]) for rank in finding.ranks))
             least = {key: min(gaps[rank][key] for rank in finding.ranks) for key in keys}
             guilty = [rank for rank in finding.ranks if any(gaps[rank][key] > 10 * least[key] for key in keys)]
-            if guilty:
+            if guilty and finding.check != "replay":  # which settles its own
                 finding.ranks, finding.hosts = guilty, self._job.topology.hosts_of(guilty)
                 finding.evidence += f" The replay showed that {name_ranks(guilty)} had been wrong."
             self._record.add_transient(finding)

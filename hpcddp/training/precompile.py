@@ -7,12 +7,15 @@ import subprocess
 
 from hpcddp.backends.environment import compiler_environment
 from hpcddp.backends.known_answer import wrong_values
-from hpcddp.checks.engine_subject import GradientCapture
+from hpcddp.checks.engine_subject import EngineSubject, GradientCapture
+from hpcddp.checks.replay.check import replay_checks
+from hpcddp.config.settings import CheckConfig
 from hpcddp.errors import HpcddpError, UsageError, counted
 from hpcddp.launch.job import Job
 from hpcddp.launch.logs import log
 from hpcddp.training.average import start_average
 from hpcddp.training.own_methods import OwnMethods
+from hpcddp.training.reference import runs_unasked, trace_reference
 from hpcddp.training.run_plan import RunPlan
 from hpcddp.world import World
 
@@ -35,9 +38,14 @@ def extract_graphs(world: World, run_plan: RunPlan) -> None:
     if run_plan.options.audit:  # capturing gradients is part of the graph
         GradientCapture(engine)
     own, average = OwnMethods(run_plan, engine), start_average(engine, run_plan)
+    for replay in replay_checks(EngineSubject(engine), CheckConfig.from_options(run_plan.options), run_plan.workload):
+        replay.rehearse()
+    unasked = runs_unasked(run_plan, engine)
     steps = range(1, min(_STEPS, run_plan.last_step) + 1)
     for microbatches in run_plan.open_batches(engine).stream(steps, workers=0, pin=False):
         own.take_step(microbatches)
+        if unasked and engine.steps == 1:
+            trace_reference(run_plan, engine)
         if average is not None:
             average.update()
     if run_plan.held_out is not None:

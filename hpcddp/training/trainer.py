@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 from hpcddp.checkpointing.checkpoints import Checkpoint
 from hpcddp.checks.engine_subject import EngineSubject
 from hpcddp.checks.monitor import Monitor
+from hpcddp.checks.replay.check import replay_checks
 from hpcddp.checks.snapshot.files import header
 from hpcddp.config.options import parse_patterns, parse_ranges
 from hpcddp.config.settings import CheckConfig
@@ -79,7 +80,8 @@ class Trainer:
         subject = EngineSubject(self.engine, config.audit, lambda step: self.steps.indices(step).tolist(), base)
         if config.enabled:
             subject.note_buffers()
-        return Monitor(self.record, subject, config, reference_checks(run_plan, subject, config), self.facts)
+        more_checks = [*replay_checks(subject, config, run_plan.workload), *reference_checks(run_plan, subject, config)]
+        return Monitor(self.record, subject, config, more_checks, self.facts)
 
     def run(self) -> int:
         """Train to the last step, the end of the patience or a stop request, and return the exit status."""
