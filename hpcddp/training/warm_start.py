@@ -62,7 +62,7 @@ class WarmStart:
                 f"no tensor in {self.source} fits the model ({'; '.join(fit.misfits(3))}); give --init-from the "
                 "weights of this model, with the names of its state_dict()."
             ).on_every_rank()
-        _tell(self._workload, model)
+        _tell(self._workload, model, exact=False)
         log.info(f"starting from {counted(fit.loaded, 'tensor')} of {self.source}")
         if misfits := fit.misfits(20):
             listed = "".join(f"\n  {each}" for each in misfits)
@@ -75,13 +75,13 @@ def load_exactly(model: ParallelModel, source: Path, ema: bool, workload: Any) -
         raise UsageError(
             f"{source} is of another model ({'; '.join(misfits)}); give the workload the options that it trained with."
         ).on_every_rank()
-    _tell(workload, model)
+    _tell(workload, model, exact=True)
 
 
-def _tell(workload: Any, model: ParallelModel) -> None:
+def _tell(workload: Any, model: ParallelModel, exact: bool) -> None:
     """A built-in workload may keep facts about its data in the model, which the loaded ones must agree with."""
     if check := getattr(workload, "hpcddp_check_loaded", None):
-        model.channel.together(lambda: check(model.module))
+        model.channel.together(lambda: check(model.module, exact))
 
 
 def load_into(model: ParallelModel, source: Path, ema: bool = False, trained: bool = False) -> Fit:
