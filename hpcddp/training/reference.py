@@ -25,7 +25,7 @@ def runs_unasked(run_plan: RunPlan, engine: Engine) -> bool:
 
 
 def _comparison(run_plan: RunPlan, engine: Engine, one_process: OneProcess) -> ModuleComparison:
-    return ModuleComparison(engine, run_plan.build_model, getattr(run_plan.workload, "loss", None), one_process)
+    return ModuleComparison(engine, run_plan.build_model, run_plan.workload, one_process)
 
 
 def trace_reference(run_plan: RunPlan, engine: Engine) -> None:

@@ -47,9 +47,9 @@ class _Units:
 class ModuleComparison:
     """It takes the modules' inputs in one more pass over the step's first microbatch, of which nothing is kept."""
 
-    def __init__(self, engine: Engine, build: Callable[[], nn.Module], loss: Any, one_process: OneProcess) -> None:
+    def __init__(self, engine: Engine, build: Callable[[], nn.Module], workload: Any, one_process: OneProcess) -> None:
         self._engine, self._model, self._job = engine, engine.parallel, engine.parallel.job
-        self._build, self._loss, self._one_process = build, loss, one_process
+        self._build, self._workload, self._one_process = build, workload, one_process
         self._as_built = settings_of(engine.model)
         self._plain: PlainCopy  # on rank 0
 
@@ -109,7 +109,7 @@ class ModuleComparison:
             except Exception as error:  # the check must not end the run
                 return f"no second copy of it could be built: {str(error).splitlines()[0]}"
         epsilon = self._model.backend.epsilon(self._model.config.precision)
-        plain = self._plain = PlainCopy(model, self._loss, epsilon, unrepeatable)
+        plain = self._plain = PlainCopy(model, self._workload.loss, epsilon, unrepeatable)
         weights, rare, too_large = {}, {}, []
         for unit in [WHOLE, *plain.units()]:
             own = plain.weights_of(unit)
@@ -129,7 +129,8 @@ class ModuleComparison:
         recorder = Recorder(self._model, units, rare, budget, self._as_built)
         self._job.progress.mark("taking the modules' inputs")
         microbatch = first_microbatch(engine)
-        with undone(engine), without_dropout(engine.model.modules()), recorder.recording_microbatch(microbatch):
+        recording = recorder.recording_microbatch(microbatch)
+        with undone(engine, self._workload), without_dropout(engine.model.modules()), recording:
             repeat(engine, microbatch)
         return recorder
 

@@ -1,39 +1,21 @@
 """One more forward and backward pass over a step's first microbatch, of which nothing is kept."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from unittest.mock import patch
 
-from hpcddp.checks.own_step.surroundings import Surroundings
+from hpcddp.checks.replay.state import PassState
 from hpcddp.engine.batch import Batch, StepBatch
 from hpcddp.engine.engine import Engine
-from hpcddp.parallel.module_state import ModuleState
-from hpcddp.tensors.digests import host_digest
 from hpcddp.tensors.nested import map_leaves
 
 _TOKENS = 256
 
 
-@contextmanager
-def undone(engine: Engine) -> Iterator[None]:
+def undone(engine: Engine, workload: object) -> AbstractContextManager[None]:
     """Afterwards the model, its gradients and the workload are as before."""
-    parameters = list(engine.parallel.parameters.values())
-    gradients = [parameter.grad for parameter in parameters]
-    # A forward pass may write to weights, and a backward pass to the buffer that holds the reduced gradients.
-    pieces = [piece for piece in engine.tensors("weights", "grads") if not piece.tensor.is_sparse]
-    saved = {piece.key: piece.host().clone() for piece in pieces}
-    modules = ModuleState(engine.model.modules())
-    for parameter in parameters:
-        parameter.grad = None
-    with Surroundings(engine).kept():
-        yield
-    modules.restore()
-    for parameter, gradient in zip(parameters, gradients):
-        parameter.grad = gradient
-    for piece in engine.tensors("weights", "grads"):
-        if piece.key in saved and host_digest(piece.host()) != host_digest(saved[piece.key]):
-            piece.assign(saved[piece.key])
-    engine.parallel.backend.end_step()
+    state = PassState(engine.parallel, workload)
+    state.written.update(state.whole_weights())  # nothing has shown that the forward pass leaves them alone
+    return state.kept()
 
 
 def first_microbatch(engine: Engine) -> Batch:
