@@ -19,7 +19,7 @@ from hpcddp.engine.modes import first_replicas_statistics, module_in_eval_mode
 from hpcddp.engine.own_step import OwnStep, TrainStep
 from hpcddp.engine.passes import Passes, derive_seed
 from hpcddp.engine.update import Update
-from hpcddp.errors import UsageError
+from hpcddp.errors import ParityError, UsageError
 from hpcddp.parallel.apply import Split
 from hpcddp.parallel.extra_state import extra_state
 from hpcddp.tensors.gradient_hooks import GradientHooks
@@ -55,7 +55,7 @@ class Engine:
         self.mid_step = False  # there are gradients that no step has reduced yet
         self.compute_seconds = 0.0
         self.further_state: dict[str, FurtherState] = {}  # for checkpoints
-        self._train_step, self._own = train_step, OwnStep(split, self.passes)
+        self._train_step, self.own_step = train_step, OwnStep(split, self.passes)
         self._log = self._last_log = StepLog()
         self._last_totals: Tensor | None = None
         self._hooks: OrderedDict[int, Hook] = OrderedDict()
@@ -84,7 +84,7 @@ class Engine:
 
         `final` promises that `step` comes next and nothing reads `grad` before it, so the reduction may begin early.
         """
-        with self._own.engines_turn():
+        with self.own_step.engines_turn():
             began = self._open_batch(loss, by_hand=False)
             first = len(self.batch.microbatches)
             self.batch.microbatches += microbatches
@@ -96,8 +96,8 @@ class Engine:
 
         `loss` is what a loss function would give for this rank's batch: its mean, `(sum, count)` or a dict.
         """
-        rows = self._own.batch_for_backward()
-        with self._own.engines_turn():
+        rows = self.own_step.batch_for_backward()
+        with self.own_step.engines_turn():
             began = self._open_batch(None, by_hand=True)
             self.batch.microbatches = [rows]
             self.passes.backward_by_hand(self.batch, loss, retain_graph)
@@ -110,12 +110,12 @@ class Engine:
         `forward_backward` clears them all.
         """
         backend, update = self.parallel.backend, self.update
-        with self._own.engines_turn():
+        with self.own_step.engines_turn():
             chosen = update.named(name)
             if self.mid_step or not self.batch.can_step(chosen[0].name if name else None):
                 self._reduce()
             else:
-                self._own.check_gradients(chosen[0].members())
+                self.own_step.check_gradients(chosen[0].members())
                 self._begin_update()
                 self.batch.hooked = self.batch.hooked | (update.members or set())
             update.clip(self.batch, chosen)
@@ -131,14 +131,14 @@ class Engine:
             backend.end_step()
             if backend.lazy:
                 self._call_hooks("on_gradients")
-        if self._own.batch is None:
+        if self.own_step.batch is None:
             self._end_step()
         else:  # the optimizer may have seeded the device alike on all ranks
             backend.reseed(derive_seed(self.seed_of(0), "after", len(self._log.updates)))
 
     def train_step(self, batch: Batch) -> None:
         """One step on this rank's `(inputs, target)`, by the `train_step` that was given, however many its updates."""
-        if self._own.batch is not None or self.mid_step:
+        if self.own_step.batch is not None or self.mid_step:
             raise UsageError("train_step() was called in the middle of a step; call it only between steps.")
         if self._train_step is None:
             self.forward_backward(*batch)
@@ -150,7 +150,7 @@ class Engine:
         self._begin_update()
         self.update.begin()
         self.parallel.job.progress.mark("train_step()", self.steps + 1)
-        with self._own.running(batch, derive_seed(self.seed_of(0), "train_step")):
+        with self.own_step.running(batch, derive_seed(self.seed_of(0), "train_step")):
             returned = self._train_step(self, batch)
         if self.mid_step or not self._log.updates:
             raise UsageError(
@@ -196,7 +196,7 @@ class Engine:
         if metrics is not None and not callable(metrics):
             raise UsageError("`metrics` is one function; write lambda output, target: {'name': mean, ...}.")
         weights = nullcontext() if self.mid_step else self.final_weights()
-        with self._own.engines_turn(), weights, self.eval_mode(), self.passes.evaluating() as loss:
+        with self.own_step.engines_turn(), weights, self.eval_mode(), self.passes.evaluating() as loss:
             scores = evaluate(self.parallel, self.passes.predict, loss, batches, metrics, on_outputs)
             self.update.written.merge_rows()
         return scores
@@ -265,7 +265,7 @@ class Engine:
     def _open_batch(self, loss: Loss | None, by_hand: bool) -> float:
         """Get ready for more gradients, and give the time."""
         if self.mid_step:
-            self._own.check_gradients()
+            self.own_step.check_gradients()
             self.batch.check_continues(loss, by_hand)
         else:
             self._begin_batch(StepBatch(self.parallel.backend, loss, by_hand))
@@ -273,7 +273,7 @@ class Engine:
         return time.perf_counter()
 
     def _begin_batch(self, batch: StepBatch) -> None:
-        inside = self._own.batch is not None
+        inside = self.own_step.batch is not None
         if inside:  # the checks of the update before need its batch and gradients
             self._begin_update()
             batch.earlier = self.batch.earlier + len(self.batch.microbatches)
@@ -284,17 +284,21 @@ class Engine:
         self.update.begin()
 
     def _begin_update(self) -> None:
-        if self._own.batch is None:
+        if self.own_step.batch is None:
             self._log = StepLog()
             self._call_hooks("before_step")
         elif self._log.updates:
-            self._call_hooks("between_updates")
+            try:
+                self._call_hooks("between_updates")
+            except ParityError:
+                self.steps += 1  # as after any other failed check, the step of the finding is the last one taken
+                raise
 
     def _reduce(self) -> None:
         if not self.mid_step:
-            inside = ", or engine.backward(loss) in place of loss.backward()," * (self._own.batch is not None)
+            inside = ", or engine.backward(loss) in place of loss.backward()," * (self.own_step.batch is not None)
             raise UsageError(f"step() has no gradients to apply; call forward_backward(){inside} first.")
-        self._own.check_gradients()
+        self.own_step.check_gradients()
         self.mid_step = False
         self.parallel.job.progress.mark("reducing gradients")
         self.update.reduce(self.batch, self.passes.scale)

@@ -1,5 +1,6 @@
 """The surroundings of a user's `train_step`, and refusing what would there go wrong without any error."""
 
+import traceback
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -14,15 +15,19 @@ from hpcddp.engine.passes import Passes
 from hpcddp.errors import UsageError
 from hpcddp.launch.logs import log
 from hpcddp.parallel.apply import Split
+from hpcddp.parallel.optimizer_scope import run_followed
+from hpcddp.parallel.stage_guard import RemoteParameter
 
 TrainStep = Callable[[Any, Batch], Any]
 
 
 class OwnStep:
-    """Outside `running`, it does nothing."""
+    """The user's code and the engine take turns. Outside `running`, the engine's turns need nothing."""
 
     def __init__(self, split: Split, passes: Passes) -> None:
         self._model, self._sync, self._passes = split.model, split.sync, passes
+        self._optimizer = split.optimizers[0]
+        self._versions: dict[str, int] = {}  # of the sliced weights, when the user's turn began
         self.batch: Batch | None = None  # that the running train_step was given
         self._users_turn = self._in_root = self._warned = False
         self._gradients: dict[str, tuple[int, int] | None] = {}
@@ -34,7 +39,8 @@ class OwnStep:
     def running(self, batch: Batch, seed: int) -> Iterator[None]:
         """The user's code gets what a forward pass of the engine's would: seeds, precision and the data ranks."""
         model = self._model
-        self.batch, self._users_turn = batch, True
+        self.batch = batch
+        self._begin_users_turn()
         try:
             with ExitStack() as stack:
                 stack.enter_context(model.backend.seeded(seed))
@@ -42,13 +48,58 @@ class OwnStep:
                 stack.enter_context(model.backend.autocast(model.config.precision))
                 if model.config.precision != "fp32":  # a cached cast would outlive its weight's update
                     torch.set_autocast_cache_enabled(False)
+                stack.enter_context(self._whole_numbers())
                 self._watch_calls(stack)
                 yield
+                self._end_users_turn()
+        except UsageError as error:
+            if not _from_remote_weight(error):
+                raise
+            raise UsageError(
+                "train_step uses weights that another pipeline stage holds. Change weights in on_step(), where that "
+                "can be followed, or use --strategy zero1 without --stages."
+            ) from None
         except RuntimeError as error:
             self._sync.explain(error)
             raise
         finally:
-            self.batch, self._users_turn = None, False
+            self.batch = None
+            self._users_turn = RemoteParameter.guarded = False
+
+    def between_steps(self, what: str, action: Callable[[], object]) -> None:
+        """Call the user's code, which may read and change weights as if they were whole. Every rank must call it."""
+        model = self._model
+        try:
+            with self._passes.data_ranks.serving(), self._whole_numbers():
+                if model.backend.lazy or model.mesh.stage == model.mesh.tensor == 1:
+                    action()
+                else:
+                    run_followed(self._optimizer, what, action)
+        except RuntimeError as error:
+            self._sync.explain(error)
+            raise
+        model.backend.end_step()
+
+    def _whole_numbers(self) -> AbstractContextManager[Any]:
+        if self._model.config.strategy != "fsdp" or not self._model.backend.has_dtensor:
+            return nullcontext()
+        from hpcddp.parallel.fsdp import WholeNumbers
+
+        return WholeNumbers()
+
+    def _begin_users_turn(self) -> None:
+        model = self._model
+        self._users_turn = RemoteParameter.guarded = True
+        self._versions = {name: version_of(model.parameters[name]) for name in model.sliced}
+
+    def _end_users_turn(self) -> None:
+        self._users_turn = RemoteParameter.guarded = False
+        for name, version in self._versions.items():
+            if version_of(self._model.parameters[name]) != version:
+                raise UsageError(
+                    f"train_step writes to {name}, of which each rank has only a slice. Do that in on_step(), where it "
+                    "can be followed, or use --strategy ddp without --tensor-parallel."
+                )
 
     def engines_turn(self) -> AbstractContextManager[None]:
         """The context of each call from the user's code back into the engine."""
@@ -56,14 +107,15 @@ class OwnStep:
 
     @contextmanager
     def _paused(self) -> Iterator[None]:
-        self._users_turn, model = False, self._model
+        model = self._model
+        self._end_users_turn()
         try:
             mixed = model.config.precision != "fp32"
             with torch.autocast(model.backend.device.type, enabled=False) if mixed else nullcontext():
                 yield
             self._gradients = {name: _mark(value) for name, value in model.parameters.items()}
         finally:
-            self._users_turn = True
+            self._begin_users_turn()
 
     def check_gradients(self, names: Collection[str] | None = None) -> None:
         """Call before gradients that the engine has left are used: these parameters', or all."""
@@ -134,6 +186,13 @@ class OwnStep:
 
 def _mark(parameter: Any) -> tuple[int, int] | None:
     return None if parameter.grad is None else (id(parameter.grad), version_of(parameter.grad))
+
+
+def _from_remote_weight(error: Exception) -> bool:
+    """Whether the user's own line touched it. From within a layer, the pipeline raises the refusal once more."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    in_layer = any(isinstance(frame.f_locals.get("self"), Passes) for frame in frames)
+    return frames[-1].f_locals.get("cls") is RemoteParameter and not in_layer
 
 
 def _not_with_stages(what: str) -> UsageError:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -15,7 +16,7 @@ from hpcddp.errors import UsageError, counted
 from hpcddp.launch.logs import log
 from hpcddp.tensors.nested import map_leaves, tensors_in
 from hpcddp.training.run_plan import RunPlan
-from hpcddp.workloads.loading import method
+from hpcddp.workloads.methods import method
 
 
 def check_schedule_options(options: Options, workload: Any) -> None:
@@ -35,6 +36,11 @@ class OwnMethods:
         self._engine, self._channel, workload = engine, engine.parallel.channel, run_plan.workload
         self._on_step, self._on_log = method(workload, "on_step"), method(workload, "on_log")
         engine.parallel.edits_weights |= self._on_step is not None
+        if run_plan.held_out is not None and not method(workload, "loss"):
+            raise UsageError(
+                f"{type(workload).__name__} has an eval_dataset() and no loss(output, target), which evaluation needs; "
+                "add one, or give --eval-every 0."
+            ).on_every_rank()
         self._schedulers: list[Scheduler] = []
         if build := method(workload, "scheduler"):
             self._channel.together(lambda: self._add_schedulers(build, run_plan))
@@ -71,8 +77,7 @@ class OwnMethods:
         if self._on_step is None:
             return False
         self._engine.parallel.job.progress.mark("on_step()")
-        self._on_step(self._engine)
-        self._engine.parallel.backend.end_step()
+        self._engine.own_step.between_steps("on_step()", partial(self._on_step, self._engine))
         return True
 
     def on_evaluation(self, monitored: float) -> None:

@@ -84,6 +84,8 @@ def _offers(cls: type, name: str) -> bool:
 
 
 def _takes(cls: type, name: str, count: int) -> bool:
+    if not inspect.isroutine(getattr(cls, name, None)):
+        return False
     has_self = inspect.isfunction(inspect.getattr_static(cls, name))
     try:
         inspect.signature(getattr(cls, name)).bind(*range(count + has_self))
@@ -94,7 +96,7 @@ def _takes(cls: type, name: str, count: int) -> bool:
 
 def _is_helper(cls: type, name: str) -> bool:
     """Whether the class calls this method itself, for a job that hpcddp's call would then do twice or differently."""
-    if name not in _LATER_METHODS or not inspect.isroutine(getattr(cls, name, None)):
+    if name not in _LATER_METHODS:
         return False
     if name.endswith("state_dict") and _takes(cls, name, len(_LATER_METHODS[name])):
         return False  # saving and loading it once more does no harm

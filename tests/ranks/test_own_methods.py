@@ -22,17 +22,18 @@ SEEN = "--log-interval 1 --parity-every 1"
 
 @pytest.mark.parametrize(("first", "then"), [("ddp", "fsdp"), ("fsdp", "zero1")])
 def test_a_gan_is_checked_and_resumes_under_another_strategy(command, job, first, then):
-    flags = f"{gan.flags(None)} {SEEN} --audit --reference 1 --resume"
+    flags = f"{gan.flags(None)} {SEEN} --audit --reference 1 --replay 2 --resume"
     command(f"{flags} --strategy {first} --steps 3")
     result = command(f"{flags} --strategy {then}")
     assert {result["checks"][name]["status"] for name in ("reference", "reduction", "finite")} == {"passed"}
+    assert result["warnings"] == []
     assert "only the updates" not in str(result["checks"]["reference"])
     assert job.rank or gan.check(command.out, None, job.size) is None
 
 
 @pytest.mark.parametrize("layout", ["--strategy ddp --activation-checkpointing", "--strategy fsdp"])
 def test_gathering_and_sync_batch_norm_equal_one_process(command, job, layout):
-    result = command(f"{contrastive.flags(None)} {SEEN} --audit --reference 2 {layout}")
+    result = command(f"{contrastive.flags(None)} {SEEN} --audit --reference 2 --replay 3 {layout}")
     assert result["checks"]["reference"]["status"] == "passed"
     assert job.rank or contrastive.check(command.out, None, job.size) is None
 
@@ -92,6 +93,26 @@ def test_a_finding_names_the_optimizer_whose_update_began_it(command):
     (finding,) = command(f"{HERE}:Mistaken --mistake nan --steps 3", status=3)["findings"]
     assert (finding["code"], finding["ranks"], finding["step"]) == ("nan_origin", [1], 2)
     assert "'critic'" in finding["evidence"]
+
+
+@dataclass
+class Passing(Gan):
+    """One rank's critic is damaged once, in the middle of step 3."""
+
+    width: int = 4
+    struck: ClassVar[list] = []
+
+    def train_step(self, engine, batch):
+        if engine.steps == 2 and engine.data_rank == 1 and not self.struck:
+            self.struck.append(engine.model.critic[0].weight.data.add_(1))
+        return super().train_step(engine, batch)
+
+
+@pytest.mark.ranks(2)
+def test_a_fault_between_two_updates_is_rolled_back(command):
+    Passing.struck.clear()
+    result = command(f"{HERE}:Passing --steps 4 --checkpoint-every 2 --on-mismatch rollback")
+    assert [(finding["step"], finding["ranks"]) for finding in result["transient"]] == [(3, [1])]
 
 
 @pytest.mark.ranks(2)

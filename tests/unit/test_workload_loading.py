@@ -55,6 +55,9 @@ def test_a_nearly_right_method_gets_a_warning(methods, meant, monkeypatch):
     assert [text.partition("did you mean ")[2][:-1] for text in warnings] == meant
 
 
+NEEDED = dict.fromkeys(("model", "dataset", "loss"), lambda self: 0)
+
+
 @pytest.mark.parametrize(
     "methods, message",
     [
@@ -65,7 +68,7 @@ def test_a_nearly_right_method_gets_a_warning(methods, meant, monkeypatch):
 )
 def test_a_method_that_cannot_be_called_is_refused(methods, message):
     with pytest.raises(UsageError, match=message):
-        workload_methods.check_workload(type("Mine", (Base,), methods))
+        workload_methods.check_workload(type("Mine", (Base,), NEEDED | methods))
 
 
 def test_a_helper_that_has_a_later_methods_name_stays_a_helper():
@@ -76,6 +79,6 @@ def test_a_helper_that_has_a_later_methods_name_stays_a_helper():
         "metrics": lambda self, output, target: [self.score(row) for row in output],
         "optimizer": lambda self, model, lr: model.on_step(self.scheduler(model, 5)),
     }
-    cls = type("Mine", (Base,), methods)
+    cls = type("Mine", (Base,), NEEDED | methods)
     workload_methods.check_workload(cls)
     assert [name for name in ("score", "scheduler", "on_step") if workload_methods.method(cls(), name)] == ["on_step"]
