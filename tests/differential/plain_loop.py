@@ -118,7 +118,7 @@ def clip(parameters, limit):
 
 
 def switch(optimizers, mode):
-    for optimizer in optimizers.values():
+    for optimizer in list(optimizers.values())[:: -1 if mode == "train" else 1]:  # they may share a weight
         if hasattr(optimizer, mode):
             getattr(optimizer, mode)()
 
