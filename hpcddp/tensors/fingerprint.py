@@ -64,16 +64,19 @@ def _one_by_one(tensors: Sequence[Tensor], word: torch.dtype) -> Tensor:
 
 
 @cache
-def _kernel(device: torch.device) -> Callable[[Sequence[Tensor], torch.dtype], Tensor]:
+def _kernel(device: torch.device, word: torch.dtype) -> Callable[[Sequence[Tensor], torch.dtype], Tensor]:
+    """The fused one, once it has been seen to agree with the definition."""
+    sample = [torch.arange(size, device=device).to(word) for size in (3, 20 * ROW + 1)]
     try:
         from hpcddp.tensors.fingerprint_kernel import fused
 
-        fused([torch.zeros(1, device=device)], torch.int32)
+        if torch.equal(fused(sample, word), _one_by_one(sample, word)):
+            return fused
+        reason = "it gives wrong numbers"
     except Exception as error:  # Triton has no class of its own for a missing C compiler or an old GPU
         reason = str(error).strip().partition("\n")[0]
-        log.warning(f"Triton cannot build the checks' kernel ({reason}), so they find the same digests more slowly.")
-        return _one_by_one
-    return fused
+    log.warning(f"the checks cannot use their Triton kernel ({reason}), so they find the same digests more slowly.")
+    return _one_by_one
 
 
 @torch.no_grad()
@@ -84,5 +87,6 @@ def fingerprints(tensors: Sequence[Tensor]) -> np.ndarray:
         alike[tensor.device, _word_type(tensor)].append(index)
     found = np.zeros((len(tensors), 2), np.int64)
     for (device, word), indices in alike.items():
-        found[indices] = _kernel(device)([_row_major(tensors[index]) for index in indices], word).cpu().numpy()
+        dense = [_row_major(tensors[index]) for index in indices]
+        found[indices] = _kernel(device, word)(dense, word).cpu().numpy()
     return found
