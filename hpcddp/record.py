@@ -27,6 +27,8 @@ HOST_FAULTS = (
     "weights_differ",
     "optimizer_state_differs",
     "corrupt_contribution",
+    "transient_fault",
+    "persistent_fault",
     "unreachable",
     "stuck",
 )
@@ -62,7 +64,9 @@ class Record:
 
     def _update(self, **changes: Any) -> None:
         with self._changing:
-            self._result = replace(self._result, **changes)
+            result = object.__new__(Result)  # this runs at every step, where `replace` takes 3% of a small model's
+            vars(result).update(vars(self._result), **changes)
+            self._result = result
             if self._live is not None:
                 _merge(self._live, self._result.to_dict(*changes))
 
@@ -153,13 +157,15 @@ class Record:
                 self._update_check(name, note=note)
             elif note:
                 self.leave_out(name, f"some steps: {note}")
+            elif coverage is not None:
+                self.leave_out(name, *coverage.not_compared)
 
-    def leave_out(self, name: str, what_and_why: str) -> None:
+    def leave_out(self, name: str, *what_and_why: str) -> None:
         """A check that is on could not compare something."""
         with self._changing:
             check = self._result.checks.get(name, CheckStatus())
             if check.status != "off":
-                left_out = Coverage(not_compared=(what_and_why,))
+                left_out = Coverage(not_compared=what_and_why)
                 self._update_check(name, coverage=self._covered(check.coverage, left_out, check.steps))
 
     def _covered(self, before: Coverage | None, more: Coverage | None, steps: int) -> Coverage | None:
@@ -180,7 +186,7 @@ class Record:
     def warn(self, finding: Finding) -> None:
         """Record and print a finding that does not end the run, unless another check or optimizer has made it."""
         with self._changing:
-            if finding.check == "health":  # which has no other way not to pass
+            if finding.check in ("health", "reference"):  # their warnings are findings that were let go
                 self._update_check(finding.check, status="warned")
             what = finding.code, finding.ranks, finding.tensors
             if any(what == (known.code, known.ranks, known.tensors) for known in self._result.warnings):

@@ -178,6 +178,9 @@ def open_world(job: Job, choice: BackendChoice, options: Options) -> Iterator[Wo
         with importing():
             import torch
 
+            from hpcddp.tensors.ties import follow_ties
+
+            follow_ties()
             job.store  # noqa: B018  # rank 0 must be serving before anyone joins by MASTER_ADDR
             module = import_module(f"hpcddp.backends.{choice.name}")
         job.progress.mark(f"opening the {choice.name} backend")

@@ -11,13 +11,14 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from hpcddp.attach.model_notes import ModelNotes, notes_on
 from hpcddp.checks.reduction.capture import GradientSum, totals_of
 from hpcddp.checks.subject import OwnGradients
 from hpcddp.compat import is_dtensor
 from hpcddp.tensors.digests import digests_of
 from hpcddp.tensors.gradient_hooks import GradientHooks
 from hpcddp.tensors.layout import Layout
-from hpcddp.tensors.nested import map_leaves
+from hpcddp.tensors.nested import tensors_in
 from hpcddp.tensors.placement import LocalTensor
 
 
@@ -28,10 +29,12 @@ class _Watched:
 
 
 class ScriptCapture:
-    """Buffers' first digests and, for the audit, each model's inputs and this rank's own gradients."""
+    """Buffers' first digests, notes on each model and, for the audit, its inputs and this rank's own gradients."""
 
-    def __init__(self, audit: bool) -> None:
-        self.audit = audit
+    def __init__(self, audit: bool, health: bool = False) -> None:
+        self.audit, self.health = audit, health
+        self.notes: weakref.WeakKeyDictionary[nn.Module, ModelNotes | None] = weakref.WeakKeyDictionary()
+        self.models_met = 0  # it grows whenever `notes` changes
         self.initial_buffers = WeakIdKeyDictionary()
         self.inputs = WeakIdKeyDictionary()  # each outermost module's last training input
         self._watched = WeakIdKeyDictionary()
@@ -45,10 +48,18 @@ class ScriptCapture:
             self.initial_buffers[buffer] = digest
         self.hook(model, model.parameters())
 
-    def note_inputs(self, model: nn.Module, inputs: Any) -> None:
+    def note_inputs(self, model: nn.Module, inputs: Callable[[], Any]) -> None:
         """Call before each forward pass that trains."""
+        if model not in self.notes:
+            for inner in [each for each in model.modules() if type(each).__hash__ and each in self.notes]:
+                if earlier := self.notes.pop(inner):  # it was called before it was wrapped
+                    earlier.hooks.remove()
+            self.notes[model], self.models_met = notes_on(model, self.audit), self.models_met + 1
+        notes = self.notes[model]
+        if notes is not None and self.health:
+            notes.see_forward(inputs)
         if self.audit:
-            self.inputs[model] = map_leaves(Tensor.detach, inputs)
+            self.inputs[model] = [tensor.detach() for tensor in tensors_in(inputs())]
 
     def hook(self, model: nn.Module, parameters: Iterable[Tensor]) -> None:
         """Begin to copy the gradients of those parameters that are trainable and not hooked yet."""
@@ -106,5 +117,5 @@ class ScriptCapture:
 
     def remove(self) -> None:
         """Take the hooks off."""
-        for hooks in list(self._hooks):
+        for hooks in [*self._hooks, *(notes.hooks for notes in self.notes.values() if notes)]:
             hooks.remove()

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 from hpcddp.checks.stalls import is_waiting
@@ -25,16 +26,18 @@ class DeadlockGuard:
         if self._job.rank == 0 and self._job.size > 1:
             threading.Thread(target=self._keep_watch, name="hpcddp-deadlock", daemon=True).start()
 
-    def all_arrive(self, seconds: float) -> bool:
-        """Whether all ranks make this call within that time."""
+    def all_arrive(self, seconds: float, unless: Callable[[], bool] = lambda: False) -> bool:
+        """Whether all ranks make this call within that time, and before `unless()` says that one never will."""
         key, size = str(self._meetings), self._job.size
         if self._store.add(key, 1) == size:
             self._store.set(f"{key}/complete", "")
         began = time.monotonic()
         while not self._store.check([f"{key}/complete"]):
             waited = time.monotonic() - began
-            if waited > seconds and self._store.add(key, -1) != size - 1:  # unless the last one has just come
-                return False
+            if waited > seconds or unless():
+                if self._store.add(key, -1) != size - 1:
+                    return False
+                break  # the last one has just come
             time.sleep(min(0.001 + waited / 20, 0.2))
         self._meetings += 1
         return True

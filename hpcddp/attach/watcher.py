@@ -10,9 +10,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from hpcddp.attach.capture import ScriptCapture
+from hpcddp.attach.discovery import stepping_optimizer
 from hpcddp.attach.hooks import ScriptHooks
+from hpcddp.attach.loaders import LoaderOrder
 from hpcddp.attach.subject import ScriptSubject
 from hpcddp.checks.engine_subject import EngineSubject
+from hpcddp.checks.health.engine_loop import EngineLoop
 from hpcddp.checks.monitor import Monitor
 from hpcddp.checks.stalls import watching
 from hpcddp.checks.subject import Subject
@@ -88,6 +91,7 @@ def watch(
     audit: bool = False,
     ignore_tensors: Sequence[str] = (),
     stall_timeout: float | None = None,
+    health: str = "warn",
 ) -> Watch:
     """Check parity on the optimizer's steps, raising `ParityError` on every rank. Every rank must call it.
 
@@ -98,15 +102,19 @@ def watch(
         audit: also check that the reduced gradient is the mean of the ranks' own.
         ignore_tensors: patterns of names that rightly differ by rank.
         stall_timeout: seconds without progress that end the job. Without it, a stall only gets a warning.
+        health: what becomes of the health check's findings: "warn", "fail" or "off".
     """
     engine = _engine_of(world, model, optimizer)
-    config = CheckConfig(every=parse_interval(every), audit=audit, ignore=_patterns(ignore_tensors, engine))
+    if health not in ("warn", "fail", "off"):
+        raise UsageError(f"health {health!r} is unknown; use warn, fail or off.")
+    ignore = _patterns(ignore_tensors, engine)
+    config = CheckConfig(every=parse_interval(every), audit=audit, ignore=ignore, health=health)
     if engine is None and not isinstance(optimizer, Optimizer):
         raise UsageError("watch checks on optimizer.step(); give the model's torch.optim optimizer too.")
     record = Record(world.job, world.backend.name, "unknown" if engine is None else engine.parallel.config.strategy)
     if out is not None:
         record.claim(os.fspath(out), fix="give another `out`")
-        record.start("watch", {"parity_every": every, "audit": audit}, {})
+        record.start("watch", {"parity_every": every, "audit": audit, "health": health}, {})
     stack = ExitStack()
     timeout = DEFAULT_STALL_TIMEOUT if stall_timeout is None else stall_timeout
     stack.enter_context(watching(record, timeout, fatal=stall_timeout is not None))
@@ -115,7 +123,7 @@ def watch(
     else:
         assert isinstance(model, nn.Module) and optimizer is not None
         script_hooks = ScriptHooks(record, config)
-        script_hooks.attach_to(model, optimizer)
+        script_hooks.attach_to(model, stepping_optimizer(optimizer))
         stack.push(lambda kind, *_: script_hooks.finish() if kind is None else script_hooks.abandon())
     return Watch(world, record, stack)
 
@@ -125,8 +133,11 @@ def _monitoring_engine(record: Record, config: CheckConfig, engine: Engine) -> I
     engine.parallel.ignored[:] = config.ignore  # save_checkpoint must leave them alone too
     subject = EngineSubject(engine, config.audit)
     subject.note_buffers()
+    loaders = LoaderOrder(lambda: engine.steps)
+    subject.loop = EngineLoop(engine)
+    subject.loop.observers.append(loaders.mistakes)
     monitor = Monitor(record, subject, config)
-    with engine.add_hook(monitor), closing(subject):
+    with engine.add_hook(monitor), closing(subject), loaders.following():
         yield
     if record.result.steps and not record.result.findings:
         monitor.finish()
@@ -148,7 +159,8 @@ def check_parity(
         counts = [state["step"] for state in (optimizer.state.values() if optimizer else ()) if "step" in state]
         steps = world.job.channel.broadcast(int(counts[0]) if counts else UNKNOWN_STEP)
         subject = ScriptSubject(world.job, [model], optimizer, ScriptCapture(audit=False), steps)
+        subject.follow_averaging()
     record = Record(world.job, world.backend.name, "unknown")
-    monitor = Monitor(record, subject, CheckConfig(ignore=_patterns(ignore_tensors, engine)))
+    monitor = Monitor(record, subject, CheckConfig(ignore=_patterns(ignore_tensors, engine), health="off"))
     monitor.check_now(gradients=engine is None or not engine.mid_step)
     return dict(record.result.to_dict()["checks"])

@@ -7,6 +7,7 @@ from hpcddp.config.settings import CheckConfig
 
 CHECKS = [
     "hpcddp.checks.reduction.check:ReductionCheck",
+    "hpcddp.checks.health.check:HealthCheck",
 ]
 
 

@@ -4,10 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from types import MappingProxyType
 
 import torch
 
 from hpcddp.checks.finite import NanEvidence
+from hpcddp.checks.health.loop import Loop
 from hpcddp.launch.job import Job
 from hpcddp.storage.base_model import BaseModel
 from hpcddp.tensors.digests import digests_of
@@ -43,6 +45,8 @@ class Subject(ABC):
     data_ranks: Sequence[int]  # by rank; ranks with the same number take the same batch
     local_buffers: set[str]  # those that rightly differ by rank; the replicas check adds any that it finds
     initial_buffers: dict[str, bytes]  # their digests before any forward pass, where those are known
+    loop: Loop | None = None  # where more is known of the training loop than an engine tells
+    not_compared: Mapping[str, str] = MappingProxyType({})  # why tensors rightly differ between ranks, by their keys
 
     @property
     @abstractmethod

@@ -274,7 +274,7 @@ WORKLOADS = [
         MISSED,
     ),
 ]
-UNCAUGHT = ["zero_grad_forgotten", "bit_flip_in_an_activation", "unequal_batches", "bit_flip_in_an_only_shard"]
+UNCAUGHT = ["bit_flip_in_an_activation", "unequal_batches", "bit_flip_in_an_only_shard"]
 EVERY_FAULT = [*SCRIPTS, *WARNINGS, HOST, SKIPPED_STEP, *WORKLOADS]
 
 

@@ -21,6 +21,17 @@ class Net(nn.Module):
         return self.head(self.body(x).tanh())
 
 
+class Keywords(Net):
+    """It is called as Hugging Face's models are, and has no dropout module."""
+
+    def __init__(self, dropout):
+        super().__init__()
+        self.dropout = dropout
+
+    def forward(self, *, features):
+        return self.head(F.dropout(self.body(features), self.dropout, self.training))
+
+
 def rank():
     return int(os.environ["RANK"])
 
@@ -30,6 +41,15 @@ def batches(steps=6, seed=None):
     for step in range(1, steps + 1):
         x = torch.randn(8, 8, generator=generator)
         yield step, x, x[:, :4].sin() * 3
+
+
+def samples(count):
+    x = torch.randn(count, 8, generator=torch.Generator().manual_seed(count))
+    return torch.utils.data.TensorDataset(x, x[:, :4].sin() * 3)
+
+
+def epoch_of(loader):
+    return ((step, x, y) for step, (x, y) in enumerate(loader, 1))
 
 
 def sgd(parameters):

@@ -233,14 +233,6 @@ def step_skipped_on_one_rank():
             optimizer.step()
 
 
-def zero_grad_forgotten():
-    model = DDP(Net())
-    optimizer = sgd(model.parameters())
-    for _, x, y in batches():
-        F.mse_loss(model(x), y).backward()
-        optimizer.step()
-
-
 def bit_flip_in_an_activation():
     model = DDP(Net())
     model.module.body.register_forward_hook(

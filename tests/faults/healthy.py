@@ -1,6 +1,7 @@
-"""Correct training scripts that look suspicious. The argument names which to run, for 200 steps."""
+"""Correct training scripts that look suspicious. The argument names which to run, and a second for how many steps."""
 
 import contextlib
+import sys
 
 import torch
 import torch.distributed as dist
@@ -13,7 +14,7 @@ from torch.optim.swa_utils import AveragedModel
 
 from tests.faults.common import Net, batches, rank, run_named, sgd, sharded, train
 
-STEPS = 200
+STEPS = 200 if len(sys.argv) < 3 or __name__ != "__main__" else int(sys.argv[2])
 
 
 def fit(*layers, **ddp):
@@ -22,15 +23,18 @@ def fit(*layers, **ddp):
 
 
 def batch_norm():
+    """BatchNorm"""
     fit(nn.Linear(8, 6), nn.BatchNorm1d(6), nn.ReLU(), nn.Linear(6, 4))
 
 
 def dropout():
+    """Dropout, seeded by rank"""
     torch.manual_seed(rank())
     fit(nn.Linear(8, 16), nn.Dropout(0.5), nn.Linear(16, 4))
 
 
 def tied_and_frozen_weights():
+    """Tied and frozen weights"""
     first, second, frozen = nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 4).requires_grad_(False)
     second.weight = first.weight
     fit(first, nn.Tanh(), second, frozen)
@@ -48,26 +52,31 @@ class Tracker(nn.Module):
 
 
 def own_statistics_and_an_infinite_mask():
+    """A module's own running statistics, and an infinite mask"""
     fit(nn.Linear(8, 4), Tracker(), broadcast_buffers=False)
 
 
 def bf16_autocast():
+    """bf16 autocast"""
     model = DDP(Net())
     train(torch.autocast("cpu", torch.bfloat16)(lambda x: model(x).float()), sgd(model.parameters()), batches(STEPS))
 
 
 def bf16_weights():
+    """bf16 weights whose updates are large enough"""
     model = DDP(Net().bfloat16())
     train(lambda x: model(x.bfloat16()).float(), sgd(model.parameters()), batches(STEPS))
 
 
 def compressed_reduction():
+    """An fp16 communication hook"""
     model = DDP(Net())
     model.register_comm_hook(None, fp16_compress_hook)
     train(model, sgd(model.parameters()), batches(STEPS))
 
 
 def accumulation():
+    """Accumulation with `no_sync`"""
     model = DDP(Net(), gradient_as_bucket_view=True)
     optimizer = sgd(model.parameters())
     for step, x, y in batches(3 * STEPS):
@@ -81,12 +90,14 @@ def accumulation():
 
 
 def clipping_by_norm_and_value():
+    """Clipping by norm and by value"""
     model = DDP(Net())
     clips = [nn.utils.clip_grad_norm_, nn.utils.clip_grad_value_]
     train(model, sgd(model.parameters()), batches(STEPS), lambda step: clips[step % 2](model.parameters(), 0.1))
 
 
 def skipped_steps():
+    """A gradient scaler that skips steps"""
     model = DDP(Net())
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01, fused=True)
     scaler = torch.amp.GradScaler("cpu", growth_interval=20)
@@ -98,6 +109,7 @@ def skipped_steps():
 
 
 def gan():
+    """A GAN"""
     generator, critic = DDP(nn.Linear(8, 4)), DDP(nn.Sequential(nn.Linear(4, 6), nn.ReLU(), nn.Linear(6, 1)))
     for_generator, for_critic = (torch.optim.Adam(each.parameters(), lr=0.001) for each in (generator, critic))
     for step, noise, real in batches(STEPS):
@@ -114,12 +126,14 @@ def gan():
 
 
 def sparse_embeddings():
+    """Sparse embeddings"""
     model = DDP(nn.Embedding(50, 4, sparse=True))
     data = ((step, (x[:, 0].abs() * 15).long().clamp(max=49), y) for step, x, y in batches(STEPS))
     train(model, torch.optim.SparseAdam(list(model.parameters()), lr=0.01), data)
 
 
 def averaged_copy_on_rank_0():
+    """An averaged copy on rank 0"""
     model = DDP(Net())
     averaged = AveragedModel(model.module) if rank() == 0 else None
     train(
@@ -133,11 +147,13 @@ def averaged_copy_on_rank_0():
 
 
 def zero_redundancy():
+    """ZeRO"""
     model = DDP(Net())
     train(model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, lr=0.01), batches(STEPS))
 
 
 def fsdp_with_global_clipping():
+    """FSDP with global clipping"""
     model = sharded(Net())
     train(
         model, sgd(model.parameters()), batches(STEPS), lambda step: nn.utils.clip_grad_norm_(model.parameters(), 0.5)
@@ -154,10 +170,12 @@ class Experts(nn.Module):
 
 
 def experts_that_some_ranks_skip():
+    """Experts that some ranks skip"""
     fit(Experts(), find_unused_parameters=True)
 
 
 def manual_averaging():
+    """Averaging by hand"""
     model = Net()
 
     def average(step):
@@ -168,16 +186,19 @@ def manual_averaging():
 
 
 def quantization_aware():
+    """Quantization-aware training"""
     observer = torch.ao.quantization.default_per_channel_weight_fake_quant(ch_axis=1)  # it resizes its buffers
     fit(nn.Linear(8, 4), observer)
 
 
 def spectral_norm():
+    """Spectral norm without a buffer broadcast"""
     torch.manual_seed(rank())
     fit(nn.Linear(8, 4), nn.utils.spectral_norm(nn.Linear(4, 1)), nn.Linear(1, 4), broadcast_buffers=False)
 
 
 def masked_gradients():
+    """Masked gradients"""
     model = DDP(Net())
     train(model, sgd(model.parameters()), batches(STEPS), lambda step: model.module.body.weight.grad[:8].zero_())
 

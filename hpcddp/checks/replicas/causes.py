@@ -26,7 +26,8 @@ CAUSES = {
     "never_reduced": (
         "The gradients were never reduced, so each rank is training a model of its own.",
         "Call the DistributedDataParallel wrapper itself, not its .module or the model that it wraps, and run the "
-        "last backward before each step outside no_sync(). If you do, look for noise added to the gradients since.",
+        "last backward before each step outside no_sync(). If you do, look for noise added to the gradients since. "
+        "For a local SGD of your own making, give --ignore-tensors '*'.",
     ),
     "left_out_of_reduction": (
         "These tensors were left out of the reduction; the other gradients agree.",

@@ -7,6 +7,8 @@ from hpcddp.checks import finite
 from hpcddp.checks.base import CheckOutcome
 from hpcddp.checks.interval import Moment
 from hpcddp.checks.replicas import causes
+from hpcddp.checks.replicas.coverage import measure_coverage
+from hpcddp.checks.replicas.origin import with_origin
 from hpcddp.checks.replicas.summary import LocalDigests, Summary
 from hpcddp.checks.replicas.tables import DigestTables, gather_tables
 from hpcddp.checks.replicas.vote import Disagreement, vote
@@ -14,6 +16,7 @@ from hpcddp.checks.subject import Subject, buffer_digests
 from hpcddp.config.settings import CheckConfig
 from hpcddp.errors import Finding, name_some
 from hpcddp.launch.logs import log
+from hpcddp.runs.coverage import Coverage
 from hpcddp.tensors.placement import LocalTensor
 
 CLAIMS = {"replicas": "bit-identical between peers", "finite": "free of NaN and infinity"}
@@ -25,6 +28,7 @@ class ReplicasAndFinite:
     def __init__(self, subject: Subject, config: CheckConfig) -> None:
         self._subject, self._job, self._config = subject, subject.job, config
         self._ignored: dict[str, bool] = {}
+        self._coverages: dict[tuple[int, int], Coverage] = {}
 
     def digests(self, tensors: list[LocalTensor]) -> LocalDigests:
         """This rank's side of a comparison, in which what rightly differs is only searched for NaN."""
@@ -41,14 +45,33 @@ class ReplicasAndFinite:
         return self._ignored[key]
 
     def outcomes(self, summary: Summary) -> dict[str, CheckOutcome]:
-        """What the two checks covered at a step that passed."""
+        """What the two checks covered at a step that passed. Every rank must call it."""
         if summary.replicated_weights:
-            replicas = CheckOutcome(tensors=summary.compared[0], bytes=summary.compared[1])
+            replicas = CheckOutcome(
+                tensors=summary.compared[0], bytes=summary.compared[1], coverage=self._coverage(summary)
+            )
         elif self._job.size == 1:
             replicas = CheckOutcome(note="there is one rank")
         else:
-            replicas = CheckOutcome(note="no weight is replicated, so nothing was compared")
-        return {"replicas": replicas, "finite": CheckOutcome(tensors=summary.scanned[0], bytes=summary.scanned[1])}
+            known = (why for key, why in self._subject.not_compared.items() if key.startswith("weights/"))
+            replicas = CheckOutcome(note=next(known, "no weight is replicated, so nothing was compared"))
+        scanned = CheckOutcome(tensors=summary.scanned[0], bytes=summary.scanned[1], coverage=Coverage(1.0, 1.0))
+        return {"replicas": replicas, "finite": scanned}
+
+    def _coverage(self, summary: Summary) -> Coverage:
+        """It is measured again only when the summary, which all ranks share, shows that it may have changed."""
+        key = summary.replicated_weights, summary.scanned[0] - summary.compared[0]
+        if key not in self._coverages:
+            pieces = self.digests(self._subject.tensors("weights", "buffers", "optimizer")).pieces
+            self._coverages[key] = measure_coverage(self._job, pieces, self._subject.not_compared, self._why_local)
+        return self._coverages[key]
+
+    def _why_local(self, local: LocalTensor) -> str:
+        if self._config.ignore and self._ignores(local.key):
+            return "named among the tensors to ignore"
+        if local.kind == "buffers" and local.local:
+            return "each rank updates them from its own data"
+        return "no other rank holds the same part"
 
     def _wrong_answers(self) -> list[int]:
         answers = self._job.channel.allgather(wrong_values(self._subject.device))
@@ -70,6 +93,7 @@ class ReplicasAndFinite:
         disagreements = self._without_local_buffers(tables, digests.pieces, moment)
         evidence = job.channel.gather(self._subject.nan_evidence())
         nan = finite.trace(job.topology, tables, evidence, moment) if job.rank == 0 else None
+        nan = with_origin(self._subject, nan, moment)
         findings = [] if nan is None else [nan]
         explained_by_nan = nan is not None and nan.code != "nan_local"
         if job.channel.broadcast(bool(disagreements) and not explained_by_nan):

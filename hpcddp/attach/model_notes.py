@@ -1,0 +1,122 @@
+"""What one model of a script shows of itself: its first forward passes, and the size of its own gradients."""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor, nn
+
+from hpcddp.attach.discovery import unwrapped
+from hpcddp.checks.health.batches import PASSES, Pass, Passes, digest_inputs
+from hpcddp.compat import Dropout, plain_name
+from hpcddp.tensors.digests import host_digest
+from hpcddp.tensors.gradient_hooks import GradientHooks
+
+_FOLLOWED = 6  # parameters. What goes wrong in an activation's gradient reaches all the layers below
+_SMALL = 1 << 14  # elements
+_MOST_TRIES = 64  # forward passes, of which some may have no backward
+
+
+def _drops(module: nn.Module) -> bool:
+    if isinstance(module, Dropout):
+        return module.p > 0
+    rates = [value for name, value in vars(module).items() if "drop" in name and isinstance(value, int | float)]
+    if rates or any("drop" in name for name, _ in module.named_children()):
+        return any(0 < rate < 1 for rate in rates)
+    return "dropout" in getattr(getattr(type(module).forward, "__code__", None), "co_names", ())  # F.dropout
+
+
+def _spread(parameters: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A few from the first layer to the last, and small ones where there are any, as biases and norms are."""
+    names = [name for name, each in parameters.items() if each.numel() <= _SMALL] or list(parameters)
+    count = min(_FOLLOWED, len(names))
+    chosen = (names[index * (len(names) - 1) // max(1, count - 1)] for index in range(count))
+    return {name: parameters[name] for name in chosen}
+
+
+class ModelNotes:
+    """It refers to no module, so it goes when the script drops the model."""
+
+    def __init__(self, model: nn.Module, trainable: dict[str, Tensor], audit: bool) -> None:
+        inner = unwrapped(model)
+        dropping = [
+            plain_name(path) or "itself" for path, each in inner.named_modules() if each.training and _drops(each)
+        ]
+        self.passes = Passes(f"the {type(inner).__name__}", dropping)
+        self._device = next(iter(trainable.values())).device
+        self._parameters = trainable if audit else _spread(trainable)
+        self._most = math.inf if audit else _SMALL
+        self._peaks: dict[str, float | Tensor] = {}
+        self._stepped = False
+        self._tries = 0
+        self._open: tuple[bytes, bytes] | None = None  # the inputs and random state of a pass that awaits its backward
+        # Neuron's reductions may drop a NaN, so only these devices' gradients are read.
+        followed = self._parameters.items() if self._device.type in ("cpu", "cuda") else ()
+        self.hooks = GradientHooks(model, followed, self._see_gradient)
+
+    def see_forward(self, inputs: Callable[[], Any]) -> None:
+        """Call before a forward pass that may train."""
+        if len(self.passes.seen) < PASSES and self._tries < _MOST_TRIES and not torch.jit.is_tracing():
+            self._tries += 1
+            with suppress(RuntimeError):  # under torch.func's transforms a tensor has no values to read
+                self._open = digest_inputs(inputs()), self._random_state()
+
+    def _random_state(self) -> bytes:
+        if self._device.type not in ("cpu", "cuda"):
+            return b""
+        return host_digest(
+            torch.get_rng_state() if self._device.type == "cpu" else torch.cuda.get_rng_state(self._device)
+        )
+
+    def _close_pass(self, gradient: Tensor | None) -> None:
+        if self._open is not None:
+            (inputs, before), after, self._open = self._open, self._random_state(), None
+            generator = xxhash.xxh3_128_digest(before + after) if before != after else b""
+            self.passes.seen.append(Pass(inputs, gradient=digest_inputs(gradient), generator=generator))
+
+    def _see_gradient(self, name: str, computing: Tensor, gradient: Tensor) -> None:
+        if self._stepped:
+            self._peaks, self._stepped = {}, False
+        values = gradient.detach() if gradient.requires_grad else gradient
+        if values.layout is not torch.strided or not values.numel():
+            return
+        if values.numel() > self._most:
+            values = values[: max(1, _SMALL * len(values) // values.numel())]
+        try:
+            largest = torch.linalg.vector_norm(values, math.inf)
+            peak: Any = largest.item() if largest.is_cpu else largest.float()
+            if self._open is not None:
+                self._close_pass(values if largest else None)
+        except RuntimeError:  # a batch of gradients, under vmap
+            return
+        before: Any = self._peaks.get(name)
+        # A gradient of None means that the earlier passes were dropped, as a gradient scaler drops those that overflow.
+        if before is not None and (computing.grad is not None or self._parameters[name].grad is not None):
+            peak = torch.maximum(before, peak) if isinstance(peak, Tensor) else before + peak
+        self._peaks[name] = peak
+
+    @property
+    def awaits_step(self) -> bool:
+        """Whether backward has reached the model since any optimizer of its own stepped."""
+        return bool(self._peaks) and not self._stepped
+
+    def see_step(self) -> dict[str, float | Tensor]:
+        """The largest value in each followed gradient of this step. Several optimizers may ask."""
+        self._close_pass(None)
+        self._stepped = True
+        return self._peaks
+
+
+def notes_on(model: nn.Module, audit: bool) -> ModelNotes | None:
+    """None for a model that does not train, or is on XLA, where a look between checks would be a transfer."""
+    named = unwrapped(model).named_parameters()
+    trainable: dict[str, Tensor] = {
+        plain_name(name): each
+        for name, each in named
+        if each.requires_grad and isinstance(each, nn.Parameter) and not nn.parameter.is_lazy(each)
+    }
+    readable = trainable and all(each.device.type not in ("xla", "meta") for each in trainable.values())
+    return ModelNotes(model, trainable, audit) if readable else None
