@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
 from hpcddp.attach.model_notes import ModelNotes, notes_on
@@ -21,11 +22,17 @@ from hpcddp.tensors.layout import Layout
 from hpcddp.tensors.nested import tensors_in
 from hpcddp.tensors.placement import LocalTensor
 
+_BY_HAND = "the script sets the gradients itself, as with torch.autograd.grad or master weights"
+
 
 @dataclass
 class _Watched:
     gradients: GradientSum = field(default_factory=GradientSum)
     wanted: Callable[[], bool] | None = None  # until its optimizer says otherwise, always
+    set_aside: int = 0  # gradients that were computed and not added to `.grad`, as torch.autograd.grad's are
+
+    def added(self, _: Tensor) -> None:
+        self.set_aside -= 1
 
 
 class ScriptCapture:
@@ -39,6 +46,7 @@ class ScriptCapture:
         self.inputs = WeakIdKeyDictionary()  # each outermost module's last training input
         self._watched = WeakIdKeyDictionary()
         self._hooks: weakref.WeakSet[GradientHooks] = weakref.WeakSet()  # their parameters keep them alive
+        self._handles: list[RemovableHandle] = []
 
     def meet(self, model: nn.Module) -> None:
         """Call before the model's first forward pass."""
@@ -68,7 +76,9 @@ class ScriptCapture:
         trainable = [found for found in parameters if found.requires_grad and not nn.parameter.is_lazy(found)]
         new = {str(id(parameter)): parameter for parameter in trainable if parameter not in self._watched}
         for parameter in new.values():
-            self._watched[parameter] = _Watched()
+            watched = self._watched[parameter] = _Watched()
+            if parameter.is_leaf and not is_dtensor(parameter):
+                self._handles.append(parameter.register_post_accumulate_grad_hook(watched.added))
         if new:
             self._hooks.add(GradientHooks(model, new.items(), lambda key, *seen: self._add(new[key], *seen)))
 
@@ -81,6 +91,7 @@ class ScriptCapture:
     def _add(self, parameter: Tensor, computing: Tensor, gradient: Tensor | None) -> None:
         """Mirror what autograd is about to do to `.grad`, since zero_grad() has no hook."""
         watched: _Watched = self._watched[parameter]
+        watched.set_aside += computing is parameter
         if gradient is None or (watched.wanted is not None and not watched.wanted()):
             return
         before = parameter.grad
@@ -95,11 +106,12 @@ class ScriptCapture:
 
     def take(self, parameters: Mapping[str, Tensor], rank: int) -> OwnGradients:
         """Hand over the gradients since the last step."""
-        sums = {}
+        sums, by_hand = {}, False
         for name, parameter in parameters.items():
             if parameter in self._watched:
                 watched = self._watched[parameter]
                 sums[name], watched.gradients = watched.gradients, GradientSum()
+                by_hand, watched.set_aside = by_hand or watched.set_aside > 0, 0
         this_rank = Layout(range(rank, rank + 1))
         tensors = [
             LocalTensor("local_grads", name, total, this_rank)
@@ -113,9 +125,10 @@ class ScriptCapture:
             passes=max([1, *(found.passes for found in sums.values())]),
             seconds=sum(found.seconds for found in sums.values()),
             left_out={name: "its gradient was not captured" for name in parameters if name not in sums},
+            inexact=_BY_HAND if by_hand or not tensors else None,
         )
 
     def remove(self) -> None:
         """Take the hooks off."""
-        for hooks in [*self._hooks, *(notes.hooks for notes in self.notes.values() if notes)]:
+        for hooks in [*self._handles, *self._hooks, *(notes.hooks for notes in self.notes.values() if notes)]:
             hooks.remove()

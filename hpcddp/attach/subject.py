@@ -76,9 +76,9 @@ class ScriptSubject(Subject):
 
     @property
     def not_compared(self) -> Mapping[str, str]:  # type: ignore[override]
-        reason = self._local_kinds.get("weights")
-        everything = {f"weights/{name}": reason for name in self.held.parameters} if reason else {}
-        return self.held.placement.not_compared | everything
+        kinds = [kind for kind in ("weights", "optimizer") if kind in self._local_kinds]
+        pieces = self.held.tensors(*kinds) if kinds else []
+        return {local.key: self._local_kinds[local.kind] for local in pieces} | self.held.placement.not_compared
 
     def is_as_trained(self) -> bool:
         # One rank may have loaded the best weights since, say.
@@ -110,9 +110,10 @@ class ScriptSubject(Subject):
             trained = self.held.trained()
             own = self._capture.take(trained, self.job.rank)
             self._sync_xla()
+            inexact = self._averaging.why_inexact() or own.inexact
             reasons = self.held.placement.not_compared
             unreduced = {name: why for name in trained if (why := reasons.get(f"weights/{name}"))}
-            self._own = replace(own, inexact=self._averaging.why_inexact(), left_out={**own.left_out, **unreduced})
+            self._own = replace(own, inexact=inexact, left_out={**own.left_out, **unreduced})
             if not self._capture.health:  # which looks at several steps' inputs, and so knows those that are constant
                 self._own = replace(self._own, inputs_digest=digest_inputs(self._inputs()))
             self._capture.hook(nn.ModuleList(self.held.models), trained.values())  # any that were unfrozen since

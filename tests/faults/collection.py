@@ -1,4 +1,4 @@
-"""What each planted fault must be reported as. docs/faults.md shows this table, and a test keeps the two equal."""
+"""What each planted fault must be reported as. table.py puts it into docs/faults.md."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ class Fault:
     story: str
     check: str
     code: str
-    step: int
+    step: int | None  # None: at whichever check the ranks confer
     ranks: list
     tensors: list | None  # None: whichever the fault happens to reach
     hashing: str  # what hashing each rank's weights against rank 0's makes of it
@@ -274,7 +274,95 @@ WORKLOADS = [
         MISSED,
     ),
 ]
-UNCAUGHT = ["bit_flip_in_an_activation", "unequal_batches", "bit_flip_in_an_only_shard"]
+
+
+def _health(name, story, code, tensors=(), ranks=ALL):
+    return Fault(name, story, "health", code, None, ranks, list(tensors), MISSED)
+
+
+# These are in mistaken.py, and run with the default options.
+MISTAKES = [
+    _health("zero_grad_forgotten", "`zero_grad()` never called", "gradients_not_cleared", BODY + HEAD),
+    _health("zero_grad_forgotten_under_fsdp", "The same under FSDP", "gradients_not_cleared", BODY + HEAD),
+    _health("second_optimizer_not_cleared", "One of two optimizers never cleared", "gradients_not_cleared", HEAD),
+    _health(
+        "layer_added_after_the_optimizer",
+        "Layer added after the optimizer was built",
+        "not_in_optimizer",
+        ["head.1.weight", "head.1.bias"],
+    ),
+    _health(
+        "second_model_in_no_optimizer",
+        "A second model in no optimizer",
+        "not_in_optimizer",
+        ["Linear.weight", "Linear.bias"],
+    ),
+    _health("detached_features", "`detach()` after a trained layer", "never_updated", BODY),
+    _health("group_with_a_rate_of_0", "A group with a learning rate of 0", "never_updated", HEAD),
+    _health("cleared_before_the_step", "`zero_grad()` between backward and the step", "never_updated", BODY + HEAD),
+    _health("fine_tuning_in_bf16", "bf16 weights with AdamW at 2e-5", "updates_rounded_away", BODY + HEAD),
+    _health("same_samples", "All ranks read the same samples", "identical_data"),
+    _health("same_samples_by_keyword_under_own_masks", "The same, hidden by different masks", "identical_data"),
+    _health("same_dropout_masks", "One dropout seed for all ranks", "identical_dropout"),
+    _health("set_epoch_forgotten", "`set_epoch()` never called", "same_order_each_epoch"),
+    _health("loader_seeded_at_each_epoch", "Loader seeded again at each epoch", "same_order_each_epoch"),
+    _health("untied_by_to_empty", "Tie undone by `to_empty()`", "tie_undone", ["0.weight", "2.weight"]),
+    _health("untied_by_assigning_weights", "Tie undone by `assign=True`", "tie_undone", ["0.weight", "2.weight"]),
+    _health("huge_value_in_backward", "A huge value in one rank's backward pass", "gradient_outlier", ranks=[2]),
+]
+BETWEEN_CHECKS = [
+    Fault(
+        "overflow_in_backward", "The same, overflowing Adam's state", "finite", "gradient_outlier", 7, [2], None, MISSED
+    ),
+    Fault(
+        "nan_in_backward", "NaN in one rank's backward, between checks", "finite", "nan_origin", 7, [2], None, MISSED
+    ),
+]
+
+
+@dataclass
+class BlindSpot:
+    program: str  # a module of this package, and a function of it
+    story: str
+    why: str
+    flags: str = "--audit --parity-every 1"
+
+
+BLIND_SPOTS = [
+    BlindSpot(
+        "faulty:bit_flip_in_an_activation",
+        "In a script, a small error in one rank's forward pass",
+        "it is averaged into every replica, and there is no step to repeat. Under `train`, `--replay` finds it",
+    ),
+    BlindSpot("mistaken:small_flip_in_backward", "The same in its backward pass", "as above"),
+    BlindSpot(
+        "faulty:bit_flip_in_an_only_shard",
+        "A flipped bit in state that has no replica, such as a plain FSDP shard",
+        "there is nothing to compare it with, as the coverage says",
+    ),
+    BlindSpot(
+        "faulty:bit_flip_overwritten_between_checks",
+        "A fault that is overwritten between two checks",
+        "only its effect on all ranks alike remains; `--parity-every 1` closes the gap",
+        "--audit --parity-every 100",
+    ),
+    BlindSpot("mistaken:wrong_labels", "Wrong labels, or a wrong loss", "one process would do the same"),
+    BlindSpot(
+        "mistaken:no_sampler_but_own_shuffles",
+        "Every rank reads all the data, in an order of its own",
+        "it looks like sampling with replacement",
+    ),
+    BlindSpot(
+        "faulty:unequal_batches",
+        "In a script, unequal batches averaged equally",
+        "it is the mean that the script asked for. In a workload, hpcddp weights them itself",
+    ),
+    BlindSpot(
+        "mistaken:gradients_halved",
+        "In a script, a wrong factor below 1 on all gradients, other than 1/ranks",
+        "it looks like clipping",
+    ),
+]
 EVERY_FAULT = [*SCRIPTS, *WARNINGS, HOST, SKIPPED_STEP, *WORKLOADS]
 
 

@@ -257,5 +257,16 @@ def bit_flip_in_an_only_shard():
     )
 
 
+def bit_flip_overwritten_between_checks():
+    model = DDP(Net())
+
+    def flip_and_broadcast(step):
+        if step == 3 and rank() == 0:
+            flip(model.module.head.weight, bit=20)
+        dist.broadcast(model.module.head.weight.data, 0) if step == 4 else None
+
+    train(model, sgd(model.parameters()), before_step=flip_and_broadcast)
+
+
 if __name__ == "__main__":
     run_named(globals())

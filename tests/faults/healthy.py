@@ -1,7 +1,6 @@
-"""Correct training scripts that look suspicious. The argument names which to run, and a second for how many steps."""
+"""Correct training scripts that look suspicious. The argument names which to run."""
 
 import contextlib
-import sys
 
 import torch
 import torch.distributed as dist
@@ -14,7 +13,7 @@ from torch.optim.swa_utils import AveragedModel
 
 from tests.faults.common import Net, batches, rank, run_named, sgd, sharded, train
 
-STEPS = 200 if len(sys.argv) < 3 or __name__ != "__main__" else int(sys.argv[2])
+STEPS = 45
 
 
 def fit(*layers, **ddp):

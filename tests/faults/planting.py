@@ -10,8 +10,8 @@ def hook_engines(monkeypatch, **actions):
     """Give each engine that `train` builds a hook: `before_step`, `on_gradients` or `after_step`, taking the engine."""
     build = RunPlan.build_engine
 
-    def build_with_hook(run_plan, world):
-        engine = build(run_plan, world)
+    def build_with_hook(run_plan, *arguments):
+        engine = build(run_plan, *arguments)
         hook = Hook()
         for name, action in actions.items():
             setattr(hook, name, partial(action, engine))

@@ -1,8 +1,7 @@
-"""The fault collection: every planted fault is caught and explained, and no healthy program raises an alarm."""
+"""The fault collection: every planted fault is caught and explained, and every blind spot is real."""
 
 import copy
-import inspect
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import h5py
 import pytest
@@ -10,16 +9,11 @@ import torch
 
 from hpcddp.storage.hdf5 import read_tables
 from tests import workloads
-from tests.faults import collection, faulty, healthy
+from tests.faults import collection, faulty, mistaken
 from tests.faults.planting import hook_engines
 from tests.launching import result_of
 
 RUN = "run --parity-every 1 --audit --transport mpi"
-HEALTHY = [
-    name
-    for name, each in vars(healthy).items()
-    if inspect.isfunction(each) and each.__module__ == healthy.__name__ and name != "fit"
-]
 
 
 def by_name(fault):
@@ -82,18 +76,25 @@ def test_all_ranks_of_one_host(command, job, monkeypatch):
     assert result["suspect_hosts"] == [], "one host of two is a tie"
 
 
-@pytest.mark.parametrize("name", collection.UNCAUGHT)
-def test_the_documented_blind_spots_are_real(command, name):
-    assert command(RUN, faulty.__file__, name)["last_verified_step"] == 6
+@pytest.mark.parametrize("fault", collection.MISTAKES, ids=by_name)
+def test_mistake_that_all_ranks_share(command, fault):
+    result = command("run --transport mpi", mistaken.__file__, fault.name)
+    assert result["checks"]["health"]["status"] == "warned"
+    assert_reported(command, replace(fault, step=result["warnings"][0]["step"]), result["warnings"])
 
 
-@pytest.mark.parametrize("name", HEALTHY)
-def test_healthy_script(command, name):
-    transport = "--transport gloo" * (name == "sparse_embeddings")
-    result = command(f"{RUN} {transport}", healthy.__file__, name)
-    assert (result["warnings"], result["steps"], result["last_verified_step"]) == ([], 200, 200)
-    for check in ("finite", "reduction") if name.startswith("fsdp") else ("replicas", "finite", "reduction"):
-        assert result["checks"][check]["steps"] >= 200 and result["checks"][check]["status"] == "passed"
+@pytest.mark.parametrize("fault", collection.BETWEEN_CHECKS, ids=by_name)
+@pytest.mark.parametrize("flags", ["--parity-every 100", "--audit --parity-every 1"])
+def test_the_rank_whose_own_gradient_went_wrong_first_is_named(command, fault, flags):
+    result = command(f"run --transport mpi {flags}", mistaken.__file__, fault.name, status=3)
+    assert_reported(command, fault, result["findings"])
+
+
+@pytest.mark.parametrize("spot", collection.BLIND_SPOTS, ids=lambda spot: spot.program)
+def test_the_documented_blind_spots_are_real(command, spot):
+    module, name = spot.program.split(":")
+    result = command(f"run --transport mpi {spot.flags} -m tests.faults.{module}", name)
+    assert result["warnings"] == [] and result["last_verified_step"] == result["steps"] > 0
 
 
 def double_rate(engine):

@@ -123,3 +123,85 @@ def test_an_optimizer_that_comes_back_is_checked_again(command, script):
         36,
         36,
     )
+
+
+AFTERWARDS = {
+    "reload": "net.load_state_dict({name: each.clone() for name, each in net.state_dict().items()})",
+    "load_the_best": "net.load_state_dict(best)",
+    "copy_an_average": "[each.data.zero_() for each in net.parameters()]",
+    "halve": "net.half()",
+}
+LAST_STEP = """
+dist.init_process_group('mpi4py')
+net = Net()
+net.table = torch.nn.Parameter(torch.ones({size}))
+best = {{name: each.clone() for name, each in net.state_dict().items()}}
+model = torch.nn.parallel.DistributedDataParallel(net, find_unused_parameters=True)
+spoil = lambda step: step == 6 and rank() == 1 and flip(net.table, index={index}, bit=20)
+train(model, sgd(model.parameters()), before_step=spoil)
+{afterwards}
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.parametrize(
+    "afterwards, size, index",
+    [("reload", 10**5, -1), ("load_the_best", 10**5, -1), ("copy_an_average", 10**5, 5), ("halve", 10**4, -1)],
+)
+def test_the_last_update_is_checked_though_the_script_overwrites_it(command, script, afterwards, size, index):
+    text = LAST_STEP.format(afterwards=AFTERWARDS[afterwards], size=size, index=index)
+    (found,) = command("run --parity-every 100", script(text), status=3)["findings"]
+    assert (found["step"], found["ranks"], found["tensors"]) == (6, [1], ["table"])
+
+
+def test_what_is_lost_of_the_last_update_is_not_called_passed(command, script):
+    text = LAST_STEP.format(afterwards=AFTERWARDS["copy_an_average"], size=10**5, index=-1)
+    result = command("run --parity-every 100", script(text))
+    assert result["last_verified_step"] == 1 and "not compared: the last update, beyond a sample" in command.output
+
+
+def test_a_pass_gives_its_coverage(command, script):
+    text = DDP + "train(model, sgd(model.parameters()), batches(8))\n" + END
+    coverage = command("run --parity-every 4 --ignore-tensors head.*", script(text))["checks"]["replicas"]["coverage"]
+    left_out = "head.weight, head.bias: named among the tensors to ignore"
+    assert coverage == {"parameters": 144 / 212, "ranks": 1, "steps": 3 / 8, "not_compared": [left_out]}
+    assert "(67% of parameters, 100% of ranks, 37% of steps)" in command.output
+    assert f"not compared: {left_out}" in command.output
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize(
+    "program, tensor, ranks",
+    [
+        ("replicas_of_a_tensor_mesh", "model.body.weight.to_local()", [1, 3]),
+        ("first_fsdp_with_replicas", "model.head.weight", [1, 3]),
+        ("first_fsdp_without_shards", "next(model.parameters())", [3]),
+    ],
+)
+def test_a_flip_is_found_among_the_replicas_of_a_shard(command, script, program, tensor, ranks):
+    text = (
+        "from tests.faults import real\ndist.init_process_group('mpi4py')\ntry:\n"
+        f"    real.{program}(lambda model, step: step == 3 and rank() == 3 and flip({tensor}.data, bit=20))\n"
+        f"finally:\n    {END}"
+    )
+    (found,) = command("run --parity-every 1", script(text), status=3)["findings"]
+    assert (found["code"], found["step"], found["ranks"]) == ("bit_flip", 3, ranks)
+
+
+@pytest.mark.parametrize(
+    "change, code",
+    [
+        ("with Join([model]):\n        train(model, sgd(model.parameters()), batches(4 + rank()), spoil)", "bit_flip"),
+        ("model.register_comm_hook(None, summing)\n    train(model, sgd(model.parameters()))", "world_size_factor"),
+    ],
+    ids=["join", "hook"],
+)
+def test_a_fault_is_still_found_inside_join_and_in_a_hook(command, script, change, code):
+    text = DDP + (
+        "from torch.distributed.algorithms.join import Join\n"
+        "spoil = lambda step: step == 3 and rank() == 1 and flip(model.module.head.weight, bit=20)\n"
+        "def summing(_, bucket):\n"
+        "    return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0])\n"
+        f"try:\n    {change}\nfinally:\n    {END}"
+    )
+    assert command("run --parity-every 1 --audit", script(text), status=3)["findings"][0]["code"] == code

@@ -33,3 +33,10 @@ def test_a_compiled_module_leads_to_its_original():
 def test_a_module_that_is_still_being_built_is_told_apart():
     assert compat.is_initialised(nn.Identity())
     assert not compat.is_initialised(nn.Identity.__new__(nn.Identity))
+
+
+def test_a_global_pre_hook_can_learn_the_keywords_of_its_call():
+    seen = []
+    with nn.modules.module.register_module_forward_pre_hook(lambda *_: seen.append(compat.forward_keywords())):
+        nn.Identity()(input=3)
+    assert seen == [{"input": 3}]
