@@ -16,6 +16,7 @@ OPTIONS = {
     "clip": (0.25, f"--clip-norm {CLIP_NORM}"),
     "evaluate": (0.4, "--eval-every 2"),
     "warmup": (0.15, f"--warmup-steps {WARMUP_STEPS}"),
+    "replay": (0.2, "--replay 1"),
     "audit": (0.15, "--audit"),
     "reference": (0.15, "--reference 2"),
     "snapshot": (0.1, ""),

@@ -13,7 +13,7 @@ from tests.differential import plain_loop
 from tests.differential.cases import STRATEGIES, Layout
 from tests.differential.running import run_case
 from tests.differential.traits.registry import TRAITS
-from tests.launching import metrics_of
+from tests.launching import metrics_of, result_of
 
 
 @dataclass
@@ -45,6 +45,8 @@ def differences(found, expected, tolerance, path):
 
 def compare(case, out):
     """What is wrong with a finished run, or None."""
+    if alarms := [warning for warning in result_of(out)["warnings"] if warning["check"] == "replay"]:
+        return f"a false alarm\n{alarms[0]}"
     expected = plain_loop.train(case)
     tolerance = max([1e-9, *(TRAITS[name].tolerance for name in case.traits)])
     lines = [
