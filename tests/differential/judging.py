@@ -73,6 +73,8 @@ def advised(case, message, refused):
     dropped = [name.replace("-", "_") for name in re.findall(r"(?:[Dd]rop|without|or) --([a-z-]+)", message)]
     if "recompute" in case.options and "activation_checkpointing" in dropped:
         return case.without("recompute")
+    if "reference" in case.options and "reference" in dropped:
+        return case.without("reference")
     if "Return the batch's mean from loss()" in message:  # no layout knows a loss's count before backward
         return case.without(*(name for name in case.traits if "counted_loss" in TRAITS[name].tags))
     if "Give --microbatches 1" in message and case.microbatches > 1:
