@@ -134,6 +134,7 @@ class Monitor(Hook):
         self.agreed_at, self._verified = self.subject.steps, True
         for check in self._checks:
             check.go_back(self._failed)
+        enable_checks(self._record, self._config, self._checks)  # one may have had nothing to claim until now
 
     def check_now(self, gradients: bool = True) -> None:
         """Check between steps that replicas agree and are finite."""

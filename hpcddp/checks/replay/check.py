@@ -14,7 +14,7 @@ from hpcddp.checks.replay import wording
 from hpcddp.checks.replay.comparison import Comparisons, Verdict
 from hpcddp.checks.replay.repeats import Repeater, Repeats, why_not_repeatable
 from hpcddp.checks.replay.schedule import Schedule
-from hpcddp.checks.replay.traces import RESULTS, Trace
+from hpcddp.checks.replay.traces import RESULTS, Trace, norm_of
 from hpcddp.checks.replay.triggers import Triggers
 from hpcddp.config.settings import CheckConfig
 from hpcddp.engine.batch import StepBatch
@@ -23,6 +23,7 @@ from hpcddp.errors import Finding
 from hpcddp.launch.logs import log
 from hpcddp.runs.coverage import Coverage
 
+_CLAIM = "the same when repeated"
 Seeds = Callable[[int], int]
 
 
@@ -42,11 +43,11 @@ class ReplayCheck(Check, PassObserver):
         self._state, self._recorder = self._repeater.state, self._repeater.recorder
         self._comparisons = Comparisons(self._repeater)
         self._triggers = Triggers(self._repeater, outliers=self._schedule.samples)
-        self.claim = "the same when repeated" if self._schedule.period else None
+        self.claim = _CLAIM if self._schedule.period else None
         self.reserved = self._schedule.reserved
         self._step, self._planned, self._given_up = 0, False, False
         self._outcome: CheckOutcome | None = None
-        self._remark = wording.NAN_TOO_LATE if model.backend.lazy else ""  # on a NaN that no device is blamed for
+        self._remarks: dict[int, str] = {}  # by step, on a NaN that no device is blamed for
         self._passed_at: int | None = None
         self._rolled_back: list[Finding] = []
         if self._schedule.period:
@@ -85,8 +86,9 @@ class ReplayCheck(Check, PassObserver):
 
     def explain(self, differences: Sequence[Finding], findings: Sequence[Finding]) -> Sequence[Finding]:
         blamed = [found for found in findings if found.check == self.name and found.code != "weights_differ"]
+        remark = self._remarks.get(self._step, wording.NAN_TOO_LATE if self._model.backend.lazy else "")
         return blamed or [
-            replace(found, evidence=f"{found.evidence} {self._remark}".strip())
+            replace(found, evidence=f"{found.evidence} {remark}".strip())
             if found.check == "finite" and found.step == self._step and found.code != "nan_input"
             else found
             for found in differences
@@ -94,7 +96,9 @@ class ReplayCheck(Check, PassObserver):
 
     def go_back(self, findings: Sequence[Finding]) -> None:
         self._schedule.go_back(findings)
-        self._step, self._rolled_back = 0, list(findings)
+        self._step, self._rolled_back, self._remarks = 0, list(findings), {}
+        if self.demands(self._engine.steps + 1):
+            self.claim = _CLAIM
 
     # The engine's calls.
 
@@ -147,7 +151,7 @@ class ReplayCheck(Check, PassObserver):
             return
         with self._state.kept():
             verdict = self._comparisons.compare(self._step, repeats, [first])
-        nan = self._model.channel.any(not all(math.isfinite(summary.norm) for summary in first.values()))
+        nan = self._model.channel.any(norm_of(first, [event for event in first if event.kind in RESULTS]) == math.inf)
         if verdict.kind == "agreed" and not nan:
             self._triggers.remember(first)
             self._comparisons.settle(self._step, first, self._rolled_back)
@@ -188,7 +192,7 @@ class ReplayCheck(Check, PassObserver):
         if verdict.findings:
             return self._report(CheckOutcome(wording.since(verdict.findings, self._passed_at)))
         if nan:
-            self._remark = wording.nan_remark(verdict.kind, repeats.alone)
+            self._remarks = {step: wording.nan_remark(verdict.kind, repeats.alone)}
             return self._report(CheckOutcome())
         if verdict.kind == "agreed":
             self._passed_at = step

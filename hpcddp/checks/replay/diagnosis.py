@@ -123,7 +123,7 @@ class Diagnosis:
 
 
 def _size(size: float, tolerance: float) -> str:
-    if size > 1e30:
+    if size > 1e9:
         return "wholly"
     noise = f", where noise explains {tolerance:.1g}," if tolerance else ""
     return "in the last bits" if size < 1e-6 and not tolerance else f"by {size:.2g} of its size{noise}"

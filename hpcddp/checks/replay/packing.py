@@ -47,8 +47,14 @@ def _rebuild(
     return memory.as_strided(shape, stride, lead).to(device).requires_grad_(requires_grad)
 
 
+def _generator(device: str, state: Tensor) -> torch.Generator:
+    return torch.Generator(torch.empty(0, device=device).device).set_state(state)
+
+
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.Generator):
+            return _generator, (value.device.type, value.get_state())
         return (_rebuild, _parts(value)) if _is_dense(value) else NotImplemented
 
 

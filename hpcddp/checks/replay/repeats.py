@@ -5,8 +5,10 @@ import inspect
 import pickle
 from collections.abc import Callable
 from functools import partial
+from types import NoneType
 from typing import Any
 
+import numpy as np
 from torch import nn
 
 from hpcddp.checks.replay.packing import exact_copy, pack
@@ -52,7 +54,9 @@ def _captured(loss: Any) -> list[Any]:
     """What a loss function that was made for this step has taken in."""
     if isinstance(loss, partial):
         return [*loss.args, *loss.keywords.values()]
-    return list(inspect.getclosurevars(loss).nonlocals.values()) if inspect.isfunction(loss) else []
+    if inspect.isfunction(loss):
+        return [*inspect.getclosurevars(loss).nonlocals.values(), *(loss.__defaults__ or ())]
+    return [] if inspect.isbuiltin(loss) else [getattr(loss, "__self__", loss)]
 
 
 def why_not_repeatable(repeater: Repeater, batch: StepBatch) -> str | None:
@@ -73,7 +77,7 @@ class Repeats:
         self._repeater, self._state, self._model = repeater, repeater.state, repeater.model
         self._loss = loss
         self._given = [microbatches[number] for number in numbers]
-        self._versions = [version_of(tensor) for tensor in tensors_in(self._given)]
+        self._versions = _versions(self._given)
         self._microbatches, self._seeds = exact_copy(self._given), [seed_of(number) for number in numbers]
         whole = self._state.whole_weights()
         size = sum(self._model.parameters[name].nbytes for name in whole)
@@ -95,7 +99,7 @@ class Repeats:
         self._differing |= {key for key in marks if str(key) in self._model.local_buffers}
         self._state.written.update(key.names[0] for key in changed if key.owner == WEIGHTS)
         repeater.has_looked = True
-        repeater.changes_batch |= self._versions != [version_of(tensor) for tensor in tensors_in(self._given)]
+        repeater.changes_batch |= self._versions != _versions(self._given)
         return {key for key in changed if str(key) not in self._model.index.statistics}
 
     def unsaved_weights(self) -> list[str]:
@@ -109,26 +113,30 @@ class Repeats:
     def find_peers(self) -> list[int]:
         """How many data ranks on the peer is, and a third if there is one. With none, `alone` says why."""
         repeater, model = self._repeater, self._model
-        self.alone = repeater.alone
+        exchanges = repeater.recorder.exchanges
+        joined, own_loss = model.channel.sum(np.array([exchanges.joined, not self._loss_is_shared()], np.int64))
+        if joined:
+            exchanges.joined = True
+            repeater.alone = "the data ranks compute together, as with all_gather or SyncBatchNorm"
+        self.alone = repeater.alone or ("the loss function was made for one rank's batch" if own_loss else None)
         if self.alone is None:
             shapes = [tuple(tensor.shape) for tensor in tensors_in(self._microbatches)]
             own = {key for key in self._differing if key.owner not in (WEIGHTS, GLOBAL)}
-            everyone = model.channel.allgather((own, shapes, repeater.recorder.exchanges.joined))
-            self._keys = list(set().union(*(keys for keys, _, _ in everyone)))
-            if any(joined for _, _, joined in everyone):
-                repeater.recorder.exchanges.joined = True
-                self.alone = repeater.alone = "the data ranks compute together, as with all_gather or SyncBatchNorm"
-            elif (model.backend.lazy or model.config.compile) and any(theirs != shapes for _, theirs, _ in everyone):
+            everyone = model.channel.allgather((own, shapes))
+            self._keys = list(set().union(*(keys for keys, _ in everyone)))
+            if (model.backend.lazy or model.config.compile) and any(theirs != shapes for _, theirs in everyone):
                 self.alone = "the ranks' batches differ in shape, so a peer would have to compile"
             else:
                 self.unsent = next(filter(None, model.channel.allgather(self._pack())), None)
                 self.alone = self.unsent and f"a batch cannot be sent to a peer ({self.unsent})"
         return [] if self.alone else repeater.ring.shifts
 
+    def _loss_is_shared(self) -> bool:
+        """Whether a peer's loss function is the same as this rank's, once it has this rank's state."""
+        held = [each for each in _captured(self._loss) if not isinstance(each, str | Engine | NoneType)]
+        return all(map(self._state.covers, held))
+
     def _pack(self) -> str | None:
-        shared = (nn.Module, Engine, type(self._repeater.workload))
-        if not all(isinstance(each, shared) for each in _captured(self._loss)):
-            return "its loss function holds values of this rank's"
         self.rewind()
         try:
             self._payload = pack((self._microbatches, self._seeds, self._state.values(set(self._keys))))
@@ -146,7 +154,7 @@ class Repeats:
         self.rewind()
         if not shift:
             self._given = exact_copy(self._microbatches)
-            self._versions = [version_of(tensor) for tensor in tensors_in(self._given)]
+            self._versions = _versions(self._given)
             return self._trace(self._given, self._seeds)
         microbatches, seeds, values = pickle.loads(self._received[shift])
         self._state.adopt(self._keys, values)
@@ -160,6 +168,10 @@ class Repeats:
         for parameter in self._model.parameters.values():
             parameter.grad = None
         return trace
+
+
+def _versions(microbatches: list[Batch]) -> list[int]:
+    return [version_of(tensor) for tensor in tensors_in(microbatches) if not tensor.is_inference()]
 
 
 def _changes(before: dict[Key, object], after: dict[Key, object]) -> set[Key]:

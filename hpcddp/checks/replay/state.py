@@ -128,6 +128,10 @@ class PassState:
         others = {key: _mark(value) for key, value in values.items() if key not in tensors}
         return others | dict(zip(tensors, digests(self.model.backend, list(tensors.values()))))
 
+    def covers(self, value: object) -> bool:
+        """Whether it is the workload, or one of the modules."""
+        return any(value is owner for owner in self._owners.values())
+
     def whole_weights(self) -> list[str]:
         """Those that a forward pass could write to. FSDP computes with copies."""
         if self.model.backend.lazy and self.model.config.strategy == "fsdp":

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ _SKETCH = 31  # a prime, so that its columns follow no dimension of a layer
 _PRIME = 4093
 _TERMS = 1024  # so many whole numbers below 2^14 have an exact sum in float32
 _SAME_NORM = 1e-3
+LEAST = 1e-30  # the distance between tensors that differ only in their digests
 
 
 class Summary(NamedTuple):
@@ -30,12 +31,14 @@ class Summary(NamedTuple):
         """An estimate of the norm of the difference, which is 0 only if none can be seen."""
         if self.digest is not None and self.digest == other.digest:
             return 0.0
-        if not (math.isfinite(self.norm) and math.isfinite(other.norm)):
-            return math.inf if math.isfinite(self.norm) or math.isfinite(other.norm) else 0.0
+        if math.isfinite(self.norm) != math.isfinite(other.norm):
+            return math.inf
+        if not math.isfinite(self.norm):
+            return 0.0 if self.digest is None or other.digest is None else LEAST
         apart = abs(self.norm - other.norm)
         if self.sketch is None or other.sketch is None:
             return apart if apart > _SAME_NORM * self.norm else 0.0
-        return max(apart, math.hypot(*(self.sketch - other.sketch)), 1e-30 * max(1.0, self.norm))
+        return max(apart, math.hypot(*(self.sketch - other.sketch)), LEAST)
 
 
 class Summaries:
@@ -114,7 +117,7 @@ def _column_sums(flat: Tensor, dtype: torch.dtype) -> Tensor:
     return flat[:whole].reshape(-1, _SKETCH).sum(0, dtype=dtype) + rest if whole else rest
 
 
-def _read(backend: Backend, tensors: list[Tensor]) -> list:  # type: ignore[type-arg]
+def _read(backend: Backend, tensors: list[Tensor]) -> list[Any]:
     """Tensors of one shape as Python numbers, in one transfer."""
     if not tensors:
         return []

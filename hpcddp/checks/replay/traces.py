@@ -10,7 +10,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from hpcddp.checks.replay.exchanges import Exchanges
-from hpcddp.checks.replay.summaries import Summaries, Summary
+from hpcddp.checks.replay.summaries import LEAST, Summaries, Summary
 from hpcddp.engine.batch import StepBatch
 from hpcddp.parallel.model import ParallelModel
 
@@ -39,7 +39,7 @@ def gap(one: Trace, other: Trace, kinds: Collection[str] = RESULTS) -> float:
         both = sorted(first & second)
         if apart := math.hypot(*(one[event].distance(other[event]) for event in both)):
             size = min(norm_of(trace, both) for trace in (one, other))
-            gaps.append(max(apart / size, 1e-30) if 0 < size < math.inf and apart < math.inf else min(apart, 1) * apart)
+            gaps.append(apart if apart == math.inf else min(max(apart / (size or apart), LEAST), 1 / LEAST))
     return max(gaps)
 
 
@@ -50,7 +50,7 @@ def norm_of(trace: Trace, events: Collection[Event]) -> float:
 
 
 def _is_whole(trace: Trace) -> bool:
-    return all(summary.digest is not None for summary in trace.values())
+    return any(summary.digest is not None for summary in trace.values())
 
 
 def first_difference(wrong: Trace, right: Trace, tolerance: float) -> Event | None:

@@ -65,8 +65,8 @@ def nan_remark(verdict: str, alone: str | None) -> str:
     if verdict != "agreed":
         return "Repeats of the step gave it only at times, or on some ranks."
     if alone:
-        return "It came back when the step was repeated, so it is no passing fault of a device."
-    return "A peer that repeated the step got it too, so it is the batch or the weights, and not a device."
+        return "It came back when the step was repeated, so it is no passing fault of a device at this step."
+    return "A peer that repeated the step got it too, so it comes from the batch or the weights, and not from a device."
 
 
 def unsent(step: int, ranks: Sequence[int], problem: str) -> Warned:
