@@ -15,7 +15,7 @@ export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM := 1
 export OMPI_MCA_rmaps_base_oversubscribe := 1
 export PRTE_MCA_rmaps_default_mapping_policy := :oversubscribe
 
-.PHONY: setup run test lint test-differential test-recovery test-kills test-digests test-mpi test-slurm test-xla test-llm test-families test-integrations test-hardware bench trace-xla clean
+.PHONY: setup run test lint test-differential test-recovery test-kills test-replay test-digests test-mpi test-slurm test-xla test-llm test-families test-integrations test-hardware bench trace-xla clean
 
 setup: $(VENV)/.ready
 
@@ -50,6 +50,9 @@ test-recovery: setup
 
 test-kills: setup
 	$(BIN)/python -m tests.recovery.kills 25 ddp zero1 fsdp pipeline
+
+test-replay: setup
+	REPLAY_FAULTS=200 $(PYTEST) tests/ranks/test_replay_faults.py $(ARGS)
 
 test-digests: setup
 	$(BIN)/python -m tests.digests $(or $(BASE),HEAD)
