@@ -54,7 +54,7 @@ def dataclass_input(workload):
     workload.first = lambda: Apply(lambda batch, layer: layer(batch.hidden) * batch.gate, linear())
 
 
-@trait("workload", tags="input_form", clashes="input_form hook_on_own_forward")
+@trait("workload", refusal="Python list", tags="input_form", clashes="input_form hook_on_own_forward")
 def python_values_in_the_input(workload):
     def collate(items):
         x, target = default_collate(items)
