@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import pytest
 
+from hpcddp.checks.health.mistakes import CAUSES
 from hpcddp.cli import COMMANDS, launched, plan
 from hpcddp.cli import main as hpcddp
 from hpcddp.cli.parser import Parser
@@ -15,7 +16,7 @@ from hpcddp.cli.train import make_parser
 from hpcddp.config.options import flag
 from hpcddp.workloads import loading
 from tests.docs import blocks, commands
-from tests.faults import collection
+from tests.faults import table
 from tests.launching import ROOT
 
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
@@ -125,6 +126,11 @@ def test_every_flag_in_the_text_exists(capsys):
     assert {word for text in texts for word in re.findall(r"`(--[a-z][\w-]*)", text)} <= ours | FOREIGN_FLAGS
 
 
-def test_the_fault_table_is_the_collection():
-    assert "\n".join(map(collection.row, collection.EVERY_FAULT)) in (ROOT / "docs/faults.md").read_text()
-    assert all(f"`{fault.code}`" in (ROOT / "docs/parity.md").read_text() for fault in collection.EVERY_FAULT)
+def test_the_fault_tables_are_those_of_the_tests():
+    page = table.PAGE.read_text()
+    assert page == table.regenerated(page), "run python -m tests.faults.table"
+
+
+def test_every_cause_is_listed():
+    codes = {*re.findall(r"\| `\w+` \| `(\w+)` \|", table.PAGE.read_text()), *CAUSES}
+    assert {code for code in codes if f"`{code}`" not in (ROOT / "docs/parity.md").read_text()} == set()
