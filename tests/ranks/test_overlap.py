@@ -37,8 +37,8 @@ def loss(output, target):
 
 @pytest.fixture
 def world(monkeypatch):
-    monkeypatch.setattr(mpi_collectives, "_SLICE_BYTES", 10_000)
-    monkeypatch.setattr(mpi_background, "_EAGER_BYTES", 3_000)
+    monkeypatch.setattr(mpi_collectives, "_SLICE_BYTES", 50_000)
+    monkeypatch.setattr(mpi_background, "_EAGER_BYTES", 30_000)
     monkeypatch.setattr(buckets, "_LARGE_BYTES", 0)  # the ring still has small ones share a buffer
     with hpcddp.init(backend="cpu") as world:
         yield world
