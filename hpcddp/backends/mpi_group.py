@@ -109,7 +109,11 @@ class MpiGroup(dist.ProcessGroup):
     def allreduce(self, tensors: Any, opts: Any = None) -> _Work:  # type: ignore[override]
         with _filling(*([tensors] if isinstance(tensors, Tensor) else tensors)) as flats:
             for flat in flats:
-                self.collectives.all_reduce(flat, *self._operation(opts))
+                operation, scale = self._operation(opts)
+                inexact = flat.is_floating_point() or flat.is_complex()
+                self.collectives.all_reduce(flat, operation, scale if inexact else 1.0)
+                if scale != 1 and not inexact:  # as NCCL averages integers, which Lightning's logging asks for
+                    flat.div_(self.size(), rounding_mode="trunc")
         return _Work(tensors)
 
     def reduce(self, tensors: Any, opts: Any) -> _Work:  # type: ignore[override]
