@@ -82,8 +82,8 @@ class Average(FurtherState):
     @contextmanager
     def applied(self) -> Iterator[None]:
         """The model has the averaged weights in the block, and training sees nothing of what happens there."""
-        state = ModuleState(self._model.module.modules())
         self._swap(self._names)
+        state = ModuleState(self._model.module.modules())  # only now, since an attribute may view a weight
         yield
         state.restore()
         self._swap(self._names[::-1])  # which also undoes it for weights that overlap in memory

@@ -60,13 +60,13 @@ class Evaluator:
     def evaluate(self) -> dict[str, float]:
         """Call inside `engine.final_weights()`."""
         engine, best = self._engine, self.best
-        evaluation = measure(engine, self._run_plan)
-        if self._evaluated is not None:
-            self._evaluated.keep()
-        if self._average is not None:
+        averaged: dict[str, float] = {}
+        if self._average is not None:  # first, so that it meets nothing that the model has cached of its own weights
             with self._average.applied():
                 averaged = measure(engine, self._run_plan)
-            evaluation = _with_averaged(evaluation, averaged)
+        evaluation = _with_averaged(measure(engine, self._run_plan), averaged)
+        if self._evaluated is not None:
+            self._evaluated.keep()
         if best.name not in evaluation:
             self.mistake = unknown_metric(best.name, list(evaluation))
         elif self.is_due(engine.steps):

@@ -43,8 +43,7 @@ class Trainer:
     ) -> None:
         self.record, self.run_plan, self.options, self.job = record, run_plan, run_plan.options, world.job
         options = self.options
-        self.engine = run_plan.build_engine(world, warm_start) if warm_start else run_plan.build_engine(world)
-        self.device = world.device
+        self.engine, self.device = run_plan.build_engine(world, warm_start), world.device
         self.engine.parallel.ignored += parse_patterns(options.ignore_tensors)
         self.engine.tensors("extra_state")  # what no file can hold is refused now, and not at the end
         self.steps = run_plan.open_batches(self.engine)
