@@ -18,7 +18,7 @@ PEERS = {
 def language(scratch):
     from benchmarks import chats
 
-    compare(scratch, "8M Llama", chats.miniature(scratch), PEERS, rows=sized(4, 1), context=1024)
+    compare(scratch, "8M Llama", chats.miniature(scratch), PEERS, rows=sized(3, 1), context=1024)
 
 
 def language_135m(scratch):

@@ -15,7 +15,7 @@ from tests.launching import HPCDDP, environment, finish, mpirun, started, wait_f
 def until_first_loss(command, scratch, **variables):
     """Seconds from the launch to the line that reports the first step, and its loss."""
     env = environment(GLOO_SOCKET_IFNAME="lo", THP_MEM_ALLOC_ENABLE=1, **variables)
-    log, pattern = scratch / "log", re.compile(r"step 1\b.*?loss ([\d.]+)\s")
+    log, pattern = scratch / "log", re.compile(r"step +1\b.*?loss ([\d.]+)\s")
     began = time.perf_counter()
     with log.open("w") as output, started(command, scratch, env, output) as process:
         wait_for(lambda: pattern.search(log.read_text()) or process.poll() is not None, timeout=600)

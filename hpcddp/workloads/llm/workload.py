@@ -1,8 +1,10 @@
 """The `llm` workload's options and methods."""
 
+import importlib
 import logging
 import math
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -80,6 +82,9 @@ class Llm:
             raise UsageError("--lora-alpha and --lora-targets have no effect without LoRA; add --lora-rank 8.")
         if self.lora_alpha is not None and not 0 < self.lora_alpha < math.inf:
             raise UsageError(f"--lora-alpha {self.lora_alpha} is not a positive number; use twice the rank.")
+        # Now, on all ranks at once. Otherwise the others would begin these imports only when prepare() has ended.
+        with suppress(ImportError):  # `Repository` names what is missing
+            importlib.import_module("transformers.modeling_layers")
 
     @property
     def hpcddp_optimizer(self) -> tuple[str, float]:
