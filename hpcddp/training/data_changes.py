@@ -107,7 +107,10 @@ def _compare_files(start: Checkpoint, name: str, value: Any, samples_agree: bool
     added = len(files) - len(before or ()) if lost == 0 else 0
     more = f"has {counted(added, 'file')} more than before" if added > 0 else ""
     if more and is_stream:
-        more += "; each stream goes on from its saved position, and the next pass is over all the files"
+        more += (
+            "; each stream goes on from its saved position. If stream() now deals the earlier files to other ranks, "
+            "this pass may repeat some samples and leave out others"
+        )
     if value == old:
         return f"{flag(name)} {more}" if more and is_stream else None
     change = f"{flag(name)} was {old} and is now {value}"
