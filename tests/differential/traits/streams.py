@@ -45,7 +45,7 @@ class Forgetful(Positioned):
         return {"place": self.place - 1}
 
 
-STREAM = {"tags": "stream same_data_ranks", "clashes": "stream"}
+STREAM = {"refusal": "steps of a stream", "tags": "stream same_data_ranks", "clashes": "stream"}
 
 
 @trait("workload", **STREAM)
