@@ -1,5 +1,6 @@
 """From a table's cells to numbers and labels. A cell that is missing, or could be read in two ways, is refused."""
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -45,12 +46,13 @@ def all_numbers(values: Any) -> bool:
 
 def check_decimal_mark(table: Columns, chosen: list[int]) -> None:
     """Refuse a table in which a comma or a point may separate thousands. In any other, both are decimal marks."""
+    chosen = [column for column in chosen if is_text(table.values[column])]
+    if table.separator != ";" and not any(pc.any(pc.match_substring(table.values[at], ",")).as_py() for at in chosen):
+        return
     first: dict[str, tuple[int, int]] = {}
     certain = set()
     for column in chosen:
         values = table.values[column]
-        if not is_text(values):
-            continue
         numbers, grouped = matching(values, _NUMBER), matching(values, _GROUPED)
         for mark in ".,":
             marked = numbers & matching(values, f"[{mark}]")
@@ -83,6 +85,9 @@ def read_numbers(table: Columns, column: int, other_fix: str) -> np.ndarray:
             row = int((lengths != lengths[0]).argmax()) // width
             raise UsageError(f"{table.place(column, row)}: the list is empty or of another length; pad or remove it.")
         values, width = values.flatten(), width * int(lengths[0])
+    if is_text(values):
+        with contextlib.suppress(pyarrow.ArrowInvalid):  # plain numbers, as most are, need no pattern
+            values = values.cast(pyarrow.float64())
     if is_text(values):
         truth = pc.index_in(pc.utf8_lower(values), pyarrow.array(["false", "true"]))
         words = ~matching(values, _NUMBER)

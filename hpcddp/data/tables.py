@@ -144,8 +144,8 @@ def _counts_rows(table: Columns) -> bool:
 def _refuse_rows_that_are_no_samples(table: Columns, target: int) -> None:
     """Those that would pass for numbers: a row of totals, or a first sample that stands in for the header."""
     for column, values in enumerate(table.values):
-        totals = cells.matching(values, _TOTAL) if column != target and cells.is_text(values) else np.zeros(1)
-        if totals[-1] and totals.sum() == 1:
+        suspect = column != target and cells.is_text(values) and cells.matching(values[-1:], _TOTAL)[0]
+        if suspect and cells.matching(values, _TOTAL).sum() == 1:
             raise UsageError(
                 f"{table.place(column, -1)}: {values[-1].as_py()!r} marks a row that sums up the others; remove it."
             )

@@ -74,3 +74,12 @@ def test_a_streamed_run_resumes_exactly_from_another_folder(base, shards, capsys
     assert all(torch.equal(whole[name], resumed[name]) for name in whole)
     with pytest.raises(UsageError, match="give --eval-data"):
         Llm(base, "moved", holdout=0.1, streaming=True)
+
+
+def test_cached_data_that_grows_keeps_its_held_out_records(base):
+    first = Llm(base, write_lines(RECORDS[:13], "b.jsonl"), context=64, holdout=0.25)
+    before = records_in(first.eval_dataset())
+    grown = Llm(base, f"{write_lines(RECORDS[13:], 'a.jsonl')},b.jsonl", context=64, holdout=0.25)
+    grown.hpcddp_holdout.earlier = first.hpcddp_holdout.to_json()
+    after = records_in(grown.eval_dataset())
+    assert before < after and not after & records_in(first.dataset())

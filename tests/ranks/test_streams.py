@@ -4,6 +4,7 @@ import itertools
 import os
 import random
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 import torch
@@ -188,3 +189,26 @@ def test_another_count_of_data_ranks_is_refused(command):
 def test_mistakes_are_refused_once(command, flags, message):
     command(f"{STREAMED} {flags}", status=2)
     assert command.output.count(message) == 1
+
+
+@dataclass
+class Sharded(Streamed):
+    shards: str = ""
+
+    def stream(self, index, count):
+        for path in sorted(Path(self.shards).iterdir())[index::count]:
+            yield from map(sample, map(int, path.read_text().split()))
+
+
+@pytest.mark.ranks(1)
+def test_shards_may_move_and_grow(command, folder):
+    flags = f"{STREAMED.replace(':Streamed', ':Sharded')} --epochs 1 --shards {folder}/"
+    (folder / "old").mkdir()
+    (folder / "old/1").write_text(" ".join(map(str, range(16))))
+    assert command(f"{flags}old")["steps"] == 2
+    (folder / "old").rename(folder / "new")
+    (folder / "new/2").write_text(" ".join(map(str, range(16, 30))))
+    assert command(f"{flags}new --resume")["steps"] == 4
+    assert "holds the same data and has 1 file more" in command.output and "grown at its end" in command.output
+    command(f"{flags}new", out="clean")
+    assert same_bits(command.out, folder / "run")
