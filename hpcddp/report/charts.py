@@ -85,8 +85,8 @@ def _value_axis(values: np.ndarray, zero: bool, bottom: int) -> Axis:
     low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 1.0)
     if not zero and low > 1e-300 and high > 100 * low:
         return Axis(low / 1.3, high * 1.3, bottom, 10, log=True)
-    if zero:
-        low = min(low, 0.0)
+    if zero or low == high:  # a constant would otherwise get ticks that differ in the sixth digit
+        low, high = min(low, 0.0), max(high, 0.0)
     margin = max(0.06 * (high - low), 1e-3 * abs(high))
     margin = margin if margin > 1e-300 else 1.0
     return Axis(low - margin if low < 0 else max(0.0, low - margin), high + margin, bottom, 10)

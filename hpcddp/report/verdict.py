@@ -24,6 +24,7 @@ def verdict(run: Run) -> Markup:
     tone, headline, sentence = outcome(run)
     result = run.result
     logged = run.metrics[-1]["step"] if run.metrics else None
+    early_stop = next((event for event in reversed(run.history) if event.get("event") == "early_stop"), {})
     facts = [
         ("Steps", result.get("steps")) if result else ("Last logged step", logged),
         ("Last verified step", result.get("last_verified_step")),
@@ -34,6 +35,7 @@ def verdict(run: Run) -> Markup:
         ("Checked every", counted(every, "step") if isinstance(every := result.get("parity_every"), int) else None),
         ("Attempt", result.get("attempt")),
         ("Newest checkpoint", result.get("checkpoint")),
+        ("Stopped early; best step", early_stop.get("best_step") if early_stop.get("step") == logged else None),
         ("Exit status", result.get("exit_status")),
     ]
     suspects = result.get("suspect_hosts")

@@ -185,6 +185,13 @@ def test_passed_gives_its_coverage(tmp_path):
     assert page.rows()[1][1:] == ["warned", "3 steps"]
 
 
+@pytest.mark.parametrize("steps", [20, 30])
+def test_an_early_stop_is_shown_unless_the_run_went_on(tmp_path, steps):
+    write_run(tmp_path, result={"status": "ok"}, metrics=metrics(steps))
+    (tmp_path / "history.jsonl").write_text('{"event": "early_stop", "step": 20, "best_step": 12}\n')
+    assert ("12" in Page(tmp_path).said("dd")) == (steps == 20)
+
+
 def test_a_finding_names_its_module(tmp_path):
     page = Page(write_run(tmp_path, result=FAILED | {"findings": [FINDING | {"module": "layers.3.mlp"}]}))
     assert "Module" in page.said("dt") and "layers.3.mlp" in page.said("code")
