@@ -3,6 +3,7 @@
 import random
 from dataclasses import dataclass, replace
 
+from tests.differential.traits.averaging import DECAY
 from tests.differential.traits.registry import TRAITS
 
 STRATEGIES = ("ddp", "zero1", "fsdp", "pipeline")
@@ -21,6 +22,9 @@ OPTIONS = {
     "reference": (0.15, "--reference 2"),
     "snapshot": (0.1, ""),
     "resume": (0.35, ""),
+    "average": (0.2, f"--ema {DECAY}"),
+    "warm_start": (0.12, ""),
+    "predict": (0.1, ""),
 }
 
 

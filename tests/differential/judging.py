@@ -12,6 +12,7 @@ import hpcddp
 from tests.differential import plain_loop
 from tests.differential.cases import STRATEGIES, Layout
 from tests.differential.running import run_case
+from tests.differential.traits.averaging import by_sample, predicted
 from tests.differential.traits.registry import TRAITS
 from tests.launching import metrics_of, result_of
 
@@ -61,7 +62,18 @@ def compare(case, out):
         return f"model.h5 does not load\n{traceback.format_exc(-1)}"
     weights = list(differences(model.eval().state_dict(), expected.model.state_dict(), tolerance, "model.h5"))
     scores = plain_loop.score(expected.workload, model)
-    weights += differences(scores, expected.lines[-1]["eval"], tolerance, "model.h5's held-out")
+    last = {name: value for name, value in expected.lines[-1]["eval"].items() if not name.startswith("ema_")}
+    weights += differences(scores, last, tolerance, "model.h5's held-out")
+    if expected.average:
+        averaged = plain_loop.fresh_model(case)
+        averaged.load_state_dict(hpcddp.load_weights(out / "model-ema.h5"))
+        pair = [dict(each.named_parameters()) for each in (averaged, expected.average.model.train())]
+        weights += differences(*pair, tolerance, "model-ema.h5")
+    if "predict" in case.options:
+        held_out = expected.workload.eval_dataset()
+        with torch.no_grad():
+            output = model(*plain_loop.load(expected.workload, held_out, range(len(held_out)))[0])
+        weights += differences(predicted(f"{out}.h5"), (last, by_sample(output, len(held_out))), tolerance, "evaluate")
     return "\n".join(["wrong result", *wrong[:3], *weights[:3]]) if wrong or weights else None
 
 

@@ -1,7 +1,7 @@
 """What one careful PyTorch process computes for a case. It takes only the sample order from hpcddp."""
 
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.data import default_collate
 
 from tests.differential.cases import CLIP_NORM, STEPS, WARMUP_STEPS
+from tests.differential.traits.averaging import PlainAverage, other_weights
 from tests.differential.traits.hooks import GradientHooked
 from tests.differential.workload import Generated
 
@@ -19,6 +20,7 @@ class Expected:
     model: nn.Module  # in eval mode
     lines: list[dict]  # as in metrics.jsonl
     workload: Generated  # with its state
+    average: PlainAverage | None
 
 
 def workload_of(case):
@@ -28,6 +30,11 @@ def workload_of(case):
 def fresh_model(case):
     torch.default_generator.manual_seed(case.seed)
     return workload_of(case).model()
+
+
+def initial_weights(case):
+    """With the option `warm_start`."""
+    return other_weights(fresh_model(replace(case, seed=case.seed + 1)))
 
 
 def load(workload, dataset, indices):
@@ -49,6 +56,7 @@ def score(workload, model):
     inputs, target = load(workload, held_out, range(len(held_out)))
     output = model(*inputs)
     measured = {**as_dict(workload.loss(output, target)), **workload.metrics(output, target), "samples": len(held_out)}
+    measured |= workload.score(output, target) if hasattr(workload, "score") else {}
     return {name: mean(value) for name, value in measured.items()}
 
 
@@ -142,7 +150,11 @@ def take_step(case, workload, model, optimizers, indices, layout):
 
 def train(case):
     """A resume is no event here, but for the evaluation at the step where the first command ends."""
+    average = PlainAverage(fresh_model(case)) if "average" in case.options else None
+    weights = initial_weights(case) if "warm_start" in case.options else None
     workload, model = workload_of(case), fresh_model(case)
+    if weights:
+        model.load_state_dict(model.state_dict() | weights)
     made = workload.optimizer(model, None)
     optimizers = made if isinstance(made, dict) else {None: made}
     schedulers = [workload.scheduler(each, STEPS) for each in optimizers.values() if hasattr(workload, "scheduler")]
@@ -160,9 +172,14 @@ def train(case):
             scheduler.step()
         if hasattr(workload, "on_step"):
             workload.on_step(SimpleNamespace(model=model, steps=step))
+        if average:
+            average.update(model)
         if step == last or ("evaluate" in case.options and step % 2 == 0):
             switch(optimizers, "eval")
             lines[-1]["eval"] = score(workload, model.eval())
+            if average:
+                averaged = score(workload, average.beside(model))
+                lines[-1]["eval"] |= {f"ema_{name}": value for name, value in averaged.items() if name != "samples"}
             for module, training in modes if step < STEPS else []:
                 module.train(training)
-    return Expected(model, lines, workload)
+    return Expected(model, lines, workload, average)

@@ -7,9 +7,11 @@ import traceback
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 
+from safetensors.torch import save_file
+
 from hpcddp.cli import main
 from tests.differential.cases import OPTIONS, Layout
-from tests.differential.plain_loop import fresh_model
+from tests.differential.plain_loop import fresh_model, initial_weights
 from tests.differential.workload import Generated
 
 ALWAYS = "--backend cpu --log-interval 1 --parity-every 1 --stall-timeout 40"
@@ -58,16 +60,29 @@ def command_line(case, last, layout):
         words.append(f"--balance {balance(case, layout.stages)}")
     if "snapshot" not in case.options:
         words.append("--cleanup")
-    if "resume" not in case.options:
+    if "resume" not in case.options and "predict" not in case.options:
         words.append("--checkpoint-every off")
     return " ".join(words).split()
 
 
+def commands(case, out):
+    """Each with its layout. `evaluate` goes back to the first."""
+    start = ["--init-from", f"{out}.safetensors"] if "warm_start" in case.options else []
+    for index, (last, layout) in enumerate(case.legs()):
+        yield [*command_line(case, last, layout), *(["--resume"] if index else start), "--out", str(out)], layout
+    if "predict" in case.options:
+        layout = case.layout
+        flags = [flag for flag in layout.flags() if "schedule" not in flag]
+        flags += [f"--balance {balance(case, layout.stages)}"] if layout.stages else []
+        yield f"evaluate {out} --backend cpu --predictions {out}.h5 {' '.join(flags)}".split(), layout
+
+
 def run_case(job, case, out):
     """Stops at the first command that fails."""
-    for index, (last, layout) in enumerate(case.legs()):
-        words = [*command_line(case, last, layout), *(["--resume"] if index else []), "--out", str(out)]
-        Generated.resuming = index > 0
+    if "warm_start" in case.options:
+        job.channel.on_root(lambda: save_file(initial_weights(case), f"{out}.safetensors"))
+    for words, layout in commands(case, out):  # noqa: B007
+        Generated.resuming = "--resume" in words
         if job.rank == 0:
             print("hpcddp", *words, flush=True)
         with redirect_stdout(io.StringIO()), redirect_stderr(Tee()) as errors:

@@ -34,6 +34,8 @@ def pinned(traits, options, layout, resumed=None, *, refused=False, ranks=2, see
 
 
 CASES = [
+    pinned("attribute_that_views_a_weight scored", "average warm_start predict", DDP, DDP),
+    pinned("merged_in_eval_mode scored", "average predict", PIPELINE),
     pinned("adafactor", "", PIPELINE, TENSOR, refused=True),
     pinned("state_in_containers", "", PIPELINE, TENSOR, refused=True),
     pinned("called_with_other_weights", "recompute", PIPELINE, seed=70159),
