@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from hpcddp.config.options import Options, parse_monitor
-from hpcddp.errors import UsageError
+from hpcddp.errors import HpcddpError, UsageError
 from hpcddp.launch.logs import log
 from hpcddp.storage.manifest import Manifest, monitored
 
@@ -51,7 +51,7 @@ class Best:
         self.without_gain = entry.get("without_gain", 0)
 
 
-def unknown_metric(name: str, names: list[str]) -> UsageError:
+def unknown_metric(name: str, names: list[str]) -> HpcddpError:
     """The refusal of a --monitor that is none of these names."""
     names = [each for each in names if each != "samples"]
     close = difflib.get_close_matches(name, names, 1)

@@ -61,6 +61,7 @@ def check_folder(folder: RunFolder, options: Options, workload: Any, start: Chec
 
 def _same_values(before: dict[str, Any], now: dict[str, Any], but: Iterable[str]) -> bool:
     """An option that only one release has does not count."""
+    before, now = (values | {"reference": values.get("reference") or 0} for values in (before, now))  # once the default
     return all(before[name] == now[name] for name in (before.keys() & now.keys()).difference(but))
 
 

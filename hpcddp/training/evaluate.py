@@ -47,7 +47,8 @@ def evaluate_run(
             from hpcddp.training.warm_start import find_source
 
             import_compiler()
-        job.channel.on_root(lambda: request.predictions and refuse_taken(request.predictions))
+        if request.predictions is not None:
+            job.channel.on_root(partial(refuse_taken, request.predictions))
         source = find_source(job, request.run, request.best, request.ema)
         run = job.channel.on_root(lambda: SavedRun.of(source))
         with importing():

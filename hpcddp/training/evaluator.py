@@ -3,7 +3,7 @@
 from hpcddp.engine.engine import Engine
 from hpcddp.engine.further_state import FurtherState
 from hpcddp.engine.hooks import Hook
-from hpcddp.errors import UsageError
+from hpcddp.errors import HpcddpError, UsageError
 from hpcddp.tensors.placement import LocalTensor
 from hpcddp.training.average import Average
 from hpcddp.training.best import Best, unknown_metric
@@ -48,7 +48,7 @@ class Evaluator:
         self._engine, self._run_plan, self._own, self._average = engine, run_plan, own, average
         self.best = Best(run_plan.options)
         _check_monitor(run_plan)
-        self.mistake: UsageError | None = None  # for the trainer to raise, once it has saved the steps so far
+        self.mistake: HpcddpError | None = None  # for the trainer to raise, once it has saved the steps so far
         switches = any(callable(getattr(each.optimizer.built, "eval", None)) for each in engine.update.steppers)
         self._evaluated = _EvaluatedWeights(engine) if switches else None
 

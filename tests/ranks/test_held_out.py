@@ -185,6 +185,14 @@ def test_the_best_is_kept_and_patience_ends_the_run_wherever_it_was_cut(command,
     assert checkpoints(command.out) == [8, 9]
 
 
+@pytest.mark.ranks(2)
+def test_a_schedule_free_optimizers_checkpoint_gives_the_weights_that_were_evaluated(command, evaluate):
+    command("--workload tests.differential.workload:Generated --traits averages_in_eval_mode --steps 4 --eval-every 3")
+    logged = metrics_of(command.out)[0]
+    found = evaluate(command.out / f"checkpoints/step-0000000{logged['step']}", "--strategy fsdp")
+    assert logged["step"] == 3 and found == pytest.approx(logged["eval"], rel=1e-9)
+
+
 @pytest.mark.ranks(1)
 def test_the_extra_evaluation_at_a_commands_end_uses_no_patience(command):
     flags = f"{HERE}:Scripted --eval-every 2 --monitor gain:max --patience 1"
