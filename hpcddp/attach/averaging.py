@@ -6,8 +6,9 @@ from typing import Any
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from hpcddp.attach.living import living
+from hpcddp.attach.living import in_use
 from hpcddp.compat import communication_hooks
+from hpcddp.launch.job import Job
 
 _EXACT_HOOKS = "torch.distributed.algorithms.ddp_comm_hooks.default_hooks"
 _LOCAL_SGD = "local SGD lets the replicas differ between averagings"
@@ -16,7 +17,8 @@ _LOCAL_SGD = "local SGD lets the replicas differ between averagings"
 class Averaging:
     """It is asked at each step, since a hook may come after `watch`, and local SGD begins after a warm-up."""
 
-    def __init__(self, models: Sequence[nn.Module]) -> None:
+    def __init__(self, job: Job, models: Sequence[nn.Module]) -> None:
+        self._job = job
         modules = [module for model in models for module in model.modules()]
         self._wrappers = [module for module in modules if isinstance(module, DistributedDataParallel)]
         self._has_averager: bool | None = None
@@ -33,12 +35,12 @@ class Averaging:
         return None
 
     def why_apart(self) -> str | None:
-        """Why the replicas rightly differ from this step on."""
+        """Why the replicas rightly differ from this step on. Every rank must make the first call."""
         warm_ups = [state for _, state in self._hooks() if hasattr(state, "start_localSGD_iter")]
         if warm_ups:
             return _LOCAL_SGD if any(state.iter >= state.start_localSGD_iter for state in warm_ups) else None
         if self._has_averager is None:
-            averagers = living("torch.distributed.algorithms.model_averaging.averagers", "ModelAverager")
-            contexts = living("accelerate.local_sgd", "LocalSGD")
-            self._has_averager = bool(averagers) or any(context.enabled for context in contexts)
+            averagers = in_use("torch.distributed.algorithms.model_averaging.averagers", "ModelAverager")
+            contexts = in_use("accelerate.local_sgd", "LocalSGD")
+            self._has_averager = self._job.channel.any(bool(averagers) or any(context.enabled for context in contexts))
         return _LOCAL_SGD if self._has_averager else None

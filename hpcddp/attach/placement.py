@@ -10,7 +10,7 @@ import xxhash
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from hpcddp.attach.living import living
+from hpcddp.attach.living import in_use
 from hpcddp.compat import is_dtensor, is_flattened_by_fsdp
 from hpcddp.launch.job import Job
 from hpcddp.mesh import as_peers
@@ -76,7 +76,7 @@ class Placement:
             (name, None if is_flattened_by_fsdp(own) else tuple(own.shape), id(own) in optimized)
             for name, own in self._parameters.items()
         ]
-        stages = sorted(stage.stage_index for stage in living("torch.distributed.pipelining", "PipelineStage"))
+        stages = sorted(stage.stage_index for stage in in_use("torch.distributed.pipelining", "PipelineStage"))
         signatures = self._job.channel.allgather(_digest((layout, stages)))
         peers = as_peers(rank for rank, signature in enumerate(signatures) if signature == signatures[self._job.rank])
         groups = {_ranks_of(each.process_group) for each in self._modules if isinstance(each, DistributedDataParallel)}

@@ -48,7 +48,7 @@ class ScriptSubject(Subject):
         self.held, self.names, self.data_ranks = held, held.names, held.placement.data_ranks
         self.local_buffers |= self.names.statistics
         self.last_update = LastUpdate({name: held.resting(name) for name in held.trained()})
-        self._averaging = Averaging(held.models)
+        self._averaging = Averaging(self.job, held.models)
         self.loop.hold(held)
 
     def release(self) -> None:

@@ -326,13 +326,14 @@ class BlindSpot:
     story: str
     why: str
     flags: str = "--audit --parity-every 1"
+    complete: bool = True  # the last step counts as verified
 
 
 BLIND_SPOTS = [
     BlindSpot(
         "faulty:bit_flip_in_an_activation",
         "In a script, a small error in one rank's forward pass",
-        "it is averaged into every replica, and there is no step to repeat. Under `train`, `--replay` finds it",
+        "it is averaged into every replica. Only `train` can repeat a step, with `--replay`",
     ),
     BlindSpot("mistaken:small_flip_in_backward", "The same in its backward pass", "as above"),
     BlindSpot(
@@ -345,6 +346,13 @@ BLIND_SPOTS = [
         "A fault that is overwritten between two checks",
         "only its effect on all ranks alike remains; `--parity-every 1` closes the gap",
         "--audit --parity-every 100",
+    ),
+    BlindSpot(
+        "faulty:bit_flip_in_a_large_weight_that_is_zeroed",
+        "A flipped bit in a last update that the script overwrites through `.data`",
+        "only a sample of 128 KiB is kept of an unchecked update, as the coverage says",
+        "--parity-every 100",
+        complete=False,
     ),
     BlindSpot("mistaken:wrong_labels", "Wrong labels, or a wrong loss", "one process would do the same"),
     BlindSpot(
@@ -361,6 +369,53 @@ BLIND_SPOTS = [
         "mistaken:gradients_halved",
         "In a script, a wrong factor below 1 on all gradients, other than 1/ranks",
         "it looks like clipping",
+    ),
+]
+
+
+@dataclass
+class Elsewhere:
+    """A row that a test in another file of tests/ranks proves."""
+
+    test: str  # its file and the start of its name
+    story: str
+    verdict: str  # the check and the code, or why nothing catches it
+
+
+IN_TRAIN = [
+    Elsewhere(
+        "test_reference_modules:test_a_wrong_kernel_is_named",
+        "A wrong kernel in one module, forward or backward",
+        "reference wrong_gradient",
+    ),
+    Elsewhere(
+        "test_replay_faults:test_each_is_named_at_its_step",
+        "One bit flipped once in a rank's pass, with `--replay 1`",
+        "replay transient_fault",
+    ),
+    Elsewhere(
+        "test_replay:test_auto_names_a_rank_that_is_always_wrong",
+        "A device that is always wrong, with `--replay auto`",
+        "replay persistent_fault",
+    ),
+    Elsewhere("test_replay:test_two_ranks_say_what", "The same, with two data ranks", "replay peers_disagree"),
+    Elsewhere(
+        "test_replay:test_an_outlier_is_replayed_at_once",
+        "One huge gradient from a device, with `--replay auto`",
+        "replay transient_fault",
+    ),
+    Elsewhere("test_replay:test_by_default_a_nan_is_traced", "One NaN from a device", "replay transient_fault"),
+]
+BLIND_IN_TRAIN = [
+    Elsewhere(
+        "test_replay:test_one_rank_says_what_its_repeats_can_show",
+        "A device that is always wrong in the same way, with one data rank",
+        "`--replay` has no peer to ask; `--reference` compares with a CPU",
+    ),
+    Elsewhere(
+        "test_replay:test_a_rare_last_bit_is_noise",
+        "A small error in a kernel that does not repeat its own bits",
+        "it is within the measured noise",
     ),
 ]
 EVERY_FAULT = [*SCRIPTS, *WARNINGS, HOST, SKIPPED_STEP, *WORKLOADS]

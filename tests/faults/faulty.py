@@ -268,5 +268,14 @@ def bit_flip_overwritten_between_checks():
     train(model, sgd(model.parameters()), before_step=flip_and_broadcast)
 
 
+def bit_flip_in_a_large_weight_that_is_zeroed():
+    net = Net()
+    net.table = nn.Parameter(torch.ones(100_000))
+    model = DDP(net, find_unused_parameters=True)
+    train(model, sgd(model.parameters()), before_step=lambda step: step == 6 and rank() == 1 and flip(net.table, -1))
+    for parameter in model.parameters():
+        parameter.data.zero_()
+
+
 if __name__ == "__main__":
     run_named(globals())

@@ -9,6 +9,7 @@ import peft
 import torch
 import torch.distributed as dist
 import transformers
+from accelerate.local_sgd import LocalSGD
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
@@ -102,7 +103,7 @@ def accelerate_accumulating():
 def accelerate_local_sgd():
     """Accelerate's local SGD"""
     accelerator, model, optimizer, loader = _prepared()
-    with accelerate.local_sgd.LocalSGD(accelerator, model, local_sgd_steps=4) as local:
+    with LocalSGD(accelerator, model, local_sgd_steps=4) as local:
         for x, y in loader:
             optimizer.zero_grad()
             accelerator.backward(F.mse_loss(model(x), y))

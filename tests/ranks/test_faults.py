@@ -94,7 +94,9 @@ def test_the_rank_whose_own_gradient_went_wrong_first_is_named(command, fault, f
 def test_the_documented_blind_spots_are_real(command, spot):
     module, name = spot.program.split(":")
     result = command(f"run --transport mpi {spot.flags} -m tests.faults.{module}", name)
-    assert result["warnings"] == [] and result["last_verified_step"] == result["steps"] > 0
+    assert result["warnings"] == [] and result["steps"] > 0
+    assert (result["last_verified_step"] == result["steps"]) == spot.complete
+    assert spot.complete or "not compared: the last update, beyond a sample" in command.output
 
 
 def double_rate(engine):

@@ -154,12 +154,6 @@ def test_the_last_update_is_checked_though_the_script_overwrites_it(command, scr
     assert (found["step"], found["ranks"], found["tensors"]) == (6, [1], ["table"])
 
 
-def test_what_is_lost_of_the_last_update_is_not_called_passed(command, script):
-    text = LAST_STEP.format(afterwards=AFTERWARDS["copy_an_average"], size=10**5, index=-1)
-    result = command("run --parity-every 100", script(text))
-    assert result["last_verified_step"] == 1 and "not compared: the last update, beyond a sample" in command.output
-
-
 def test_a_pass_gives_its_coverage(command, script):
     text = DDP + "train(model, sgd(model.parameters()), batches(8))\n" + END
     coverage = command("run --parity-every 4 --ignore-tensors head.*", script(text))["checks"]["replicas"]["coverage"]
