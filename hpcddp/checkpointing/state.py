@@ -5,6 +5,7 @@ import math
 import random
 import zlib
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -47,7 +48,8 @@ def capture(engine: Engine, split: bool) -> tuple[list[LocalTensor], Manifest]:
     alone, rank = Layout(model.alone), model.mesh.rank
     own = _first_or_differing(model, model.buffers() + model.channel.together(lambda: extra_state(model)))
     state, steppers = engine.tensors("optimizer"), engine.update.steppers
-    model.channel.together(lambda: [_refuse_odd_state(stepper.optimizer) for stepper in steppers])
+    for stepper in steppers:
+        model.channel.together(partial(_refuse_odd_state, stepper.optimizer))
     # An optimizer's step counts are alike on all ranks that have the parameter, whichever part of it they hold.
     counts = [piece.key for piece in state if not piece.tensor.dim() and len(piece.peers) < model.mesh.size]
     writers = {key: other for other, keys in enumerate(model.channel.allgather(counts)) for key in keys}

@@ -46,8 +46,26 @@ def cut_batch(batch: Batch, count: int) -> list[Batch]:
                 f"a batch of {counted(rows, 'sample')} holds a tensor of shape {tuple(tensor.shape)}, so it cannot be "
                 "cut along the first dimension; cut it yourself and call forward_backward_parts."
             )
+    if _has_list_of(batch, rows):
+        raise UsageError(
+            f"a batch of {counted(rows, 'sample')} holds a Python list of as many values, which cannot be told from a "
+            "setting, and so cannot be cut. Give --microbatches 1, make it a tensor, or cut the batch yourself and "
+            "call forward_backward_parts."
+        )
     spans = [share(rows, count, index) for index in range(count)]
     return [take_rows(batch, rows, slice(span.start, span.stop)) for span in spans]
+
+
+def _has_list_of(value: Any, length: int) -> bool:
+    """A tuple of numbers is taken for a setting, such as a shape. Collating makes tuples only of strings."""
+    if isinstance(value, Mapping):
+        return any(_has_list_of(item, length) for item in value.values())
+    if not isinstance(value, tuple | list):
+        return False
+    by_sample = isinstance(value, list) or all(isinstance(item, str) for item in value)
+    if by_sample and len(value) == length and next(tensors_in(value), None) is None:
+        return True
+    return any(_has_list_of(item, length) for item in value)
 
 
 class StepBatch:

@@ -74,7 +74,8 @@ class StepLog:
 
     def means(self, model: ParallelModel) -> dict[str, float]:
         """Of an optimizer that stepped several times, the last update counts. Every rank must call it."""
-        sums, means = {}, {}
+        sums: Sums = {}
+        means: dict[str, float] = {}
         for name, update in dict(self.updates).items():
             sums |= {f"{name}/{key}" if name else key: pair for key, pair in update.sums.items()}
             if name and update.norm is not None:

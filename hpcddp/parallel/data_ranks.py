@@ -72,7 +72,7 @@ class DataRanks:
         own = tensor.to(self.device or tensor.device)
         lengths = [len(own)] * self.group.size if alike or self.fixed_shapes else _lengths(self.group, own)
         if len(set(lengths)) == 1:
-            return _Gather.apply(own, self.group).to(tensor.device)  # type: ignore[no-any-return]
+            return _Gather.apply(own, self.group).to(tensor.device)
         padded = torch.cat([own, own.new_zeros(max(lengths) - len(own), *own.shape[1:])])
         blocks = _Gather.apply(padded, self.group).chunk(self.group.size)
         return torch.cat([block[:length] for block, length in zip(blocks, lengths)]).to(tensor.device)

@@ -4,7 +4,7 @@ import pytest
 
 from tests.differential import test_pinned
 from tests.differential.cases import Layout
-from tests.differential.test_pinned import FSDP, PIPELINE, TENSOR, pinned
+from tests.differential.test_pinned import DDP, FSDP, PIPELINE, TENSOR, pinned
 
 CASES = [
     pinned("weights_rescaled_on_step", "", TENSOR, refused=True),
@@ -13,6 +13,9 @@ CASES = [
     pinned("weights_clamped_in_train_step", "", PIPELINE, refused=True),
     pinned("backward_by_hand gathered_loss", "clip", TENSOR),
     pinned("optimizers_in_turn scheduler_method dict_loss", "clip audit", Layout("fsdp", stages=2), TENSOR),
+    pinned("optimizers_on_one_gradient momentum_encoder counting_buffer", "reference", DDP, ranks=1, microbatches=2),
+    pinned("optimizers_together own_generator extra_tensor unfrozen_later", "reference", DDP, DDP, ranks=1, stop_at=2),
+    pinned("optimizers_in_turn python_values_in_the_input", "", DDP, refused=True, ranks=1, microbatches=3),
 ]
 
 

@@ -9,30 +9,28 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from hpcddp.checks.base import Check, CheckOutcome
 from hpcddp.checks.engine_subject import EngineSubject
+from hpcddp.checks.own_step.optimizer_start import OptimizerStart
 from hpcddp.checks.own_step.plain import CannotFollow, PlainSteps, TakenUpdate, result_of
 from hpcddp.checks.own_step.surroundings import Surroundings
 from hpcddp.checks.reference import diagnosis, sizing
 from hpcddp.checks.reference.comparison import Comparison, Mismatch
-from hpcddp.checks.reference.judge import TrainingSpec
+from hpcddp.checks.reference.judge import Judge, TrainingSpec
 from hpcddp.checks.reference.modules.check import CLAIM
 from hpcddp.checks.reference.one_process import OneProcess
 from hpcddp.checks.reference.plain import generators_kept, has_batch_statistics
+from hpcddp.compat import plain_name
 from hpcddp.config.settings import CheckConfig
 from hpcddp.engine.engine import Engine
-from hpcddp.engine.learning_rates import find_schedulers
-from hpcddp.engine.update import Stepper
 from hpcddp.errors import name_some
-from hpcddp.parallel.optimizer import is_torch_class, make_optimizers
+from hpcddp.parallel.optimizer import make_optimizers
 from hpcddp.parallel.sync_batch_norm import synchronise
 from hpcddp.runs.coverage import Coverage
 from hpcddp.tensors.digests import digests_of
 from hpcddp.tensors.nested import map_leaves
 from hpcddp.tensors.objects import to_bytes
-from hpcddp.tensors.placement import group_settings
 from hpcddp.tensors.transfer import gather_whole
 
 _SPLIT_DEPENDENT = "Samples may also affect each other, or weigh unequally in a mean: then give (sum, count)."
@@ -43,34 +41,20 @@ def needs_own_reference(engine: Engine) -> bool:
     return engine.parallel.own_step or bool(engine.update.optimizer.name)
 
 
-@dataclass
-class _OptimizerStart:
-    """One of the run's optimizers before the step."""
+class _Adopter(Judge):
+    """For its way of giving a plain model the run's other state."""
 
-    state: dict[str, dict[str, Any]]  # by parameter
-    groups: list[dict[str, Any]]
-    schedulers: list[Any]
-    shared: dict[Any, Any]
-    further: dict[str, Any]
-
-    def load(self, optimizer: Optimizer, parameters: dict[str, nn.Parameter]) -> None:
-        start = copy.deepcopy(self)
-        optimizer.state.clear()
-        if start.further:
-            optimizer.load_state_dict(optimizer.state_dict() | start.further)
-        optimizer.state.update(start.shared | {parameters[name]: state for name, state in start.state.items()})
-        for group, settings in zip(optimizer.param_groups, start.groups):
-            group.update(settings)
-        for scheduler, state in zip(find_schedulers(optimizer), start.schedulers):
-            scheduler.load_state_dict(state)
+    def __init__(self, plain: PlainSteps) -> None:
+        self.plain = plain
 
 
 @dataclass
 class _Step:
     number: int
     before: dict[str, Tensor]
-    optimizers: dict[str, _OptimizerStart]
+    optimizers: dict[str, OptimizerStart]
     attributes: dict[str, Any]  # the workload's
+    frozen: set[str]
     own_states: bool  # the ranks' workloads have different states
     updates: list[TakenUpdate] = field(default_factory=list)
 
@@ -112,7 +96,7 @@ class OwnStepReference(Check):
             vars(self._workload).update(own)
         synchronise(model)
         self._plain = PlainSteps(model, optimizers, self._spec.options, self._start_over)
-        self._plain.own_step = self._engine.parallel.own_step
+        self._plain.own_step, self._plain.microbatches = self._engine.parallel.own_step, self._spec.microbatches
 
     def _start_over(self) -> Any:
         assert self._step is not None
@@ -120,6 +104,8 @@ class OwnStepReference(Check):
             self._step.optimizers[name].load(optimizer, self._plain.parameters)
             if callable(getattr(optimizer, "train", None)):  # as schedule-free optimizers ask
                 optimizer.train()  # type: ignore[attr-defined]
+        for name, weight in self._plain.parameters.items():
+            weight.requires_grad_(name not in self._step.frozen)
         twin = copy.copy(self._workload)
         vars(twin).update(_own_containers(self._step.attributes) | self._built)
         if self._surroundings.start is not None:
@@ -137,28 +123,16 @@ class OwnStepReference(Check):
             return
         self._surroundings.begin()
         state = digests_of([to_bytes(self._surroundings.start, "the workload's state")])[0]
-        optimizers = {stepper.name: self._optimizer_start(stepper, step) for stepper in self._engine.update.steppers}
+        factor = None if self._spec.lr_factor is None else self._spec.lr_factor(step)
+        optimizers = {each.name: OptimizerStart.of(each, factor) for each in self._engine.update.steppers}
         own_states = len(set(self._job.channel.allgather(state))) > 1
         attributes = _own_containers(vars(self._workload))
-        self._step = _Step(step, self._gather("weights", "buffers"), optimizers, attributes, own_states)
+        here = [name for name, weight in self._engine.parallel.parameters.items() if not weight.requires_grad]
+        frozen, extra_state = set().union(*self._job.channel.gather(here)), self._gather("extra_state")
+        self._step = _Step(step, self._gather("weights", "buffers"), optimizers, attributes, frozen, own_states)
         if self._job.rank == 0:
+            _Adopter(self._plain).adopt_model_state(extra_state, frozen)
             self._surroundings.copy_settings(self._plain.model)
-
-    def _optimizer_start(self, stepper: Stepper, step: int) -> _OptimizerStart:
-        optimizer, state = stepper.optimizer, stepper.optimizer.gather_scalars()
-        for key, tensor in gather_whole(self._job, list(optimizer.state_tensors()), ["optimizer"]).items():
-            name, _, slot = key.removeprefix("optimizer/").removesuffix(optimizer.suffix).rpartition(":")
-            state.setdefault(name, {})[slot] = tensor
-        groups, local = group_settings(optimizer.optimizer), optimizer.local
-        for group, peak in zip(groups, stepper.rates.peaks()) if self._spec.lr_factor is not None else ():
-            group["lr"] = peak * self._spec.lr_factor(step)  # type: ignore[misc]
-        further = {} if is_torch_class(local) else local.state_dict()
-        rest = (
-            [scheduler.state_dict() for scheduler in stepper.rates.schedulers],
-            {key: value for key, value in local.state.items() if not isinstance(key, Tensor)},
-            {key: value for key, value in further.items() if key not in ("state", "param_groups")},
-        )
-        return _OptimizerStart(state, groups, *copy.deepcopy(map_leaves(Tensor.cpu, rest)))
 
     def on_gradients(self, step: int) -> None:
         if self._step is not None:
@@ -214,6 +188,9 @@ class OwnStepReference(Check):
         reasons = {
             "random numbers reach them": exact.loss != reseeded.loss or spec.samples.collate_is_random,
             "BatchNorm sees each rank's own batch": split and has_batch_statistics(plain.model),
+            "forward() changes the model at each microbatch": plain.by_microbatch is not None,
+            "buffers follow each rank's own batch": spec.data_size > 1
+            and self._buffers_follow_data(run, exact.written),
             "each rank's workload has a state of its own": run.own_states,
         }
         why = next((reason for reason, holds in reasons.items() if holds), None)
@@ -221,12 +198,25 @@ class OwnStepReference(Check):
         ended = run.before | exact.written
         keys = [key for key in after if key in ended and not (why and key.startswith("buffers/"))]
         keys = [key for key in keys if key.removeprefix("buffers/") not in self.subject.local_buffers]
-        at_random = [key for key in keys if not torch.equal(ended[key], reseeded.written.get(key, run.before[key]))]
+        keys = [key for key in keys if key not in (plain.by_microbatch or ())]
+        again = run.before | reseeded.written
+        at_random = [key for key in keys if key not in again or not torch.equal(ended[key], again[key])]
         keys = [key for key in keys if key not in at_random]
         left_out = [f"the gradients: {why}, so only the updates were compared"] if why else []
         if at_random:
             left_out.append(f"{name_some(at_random)}: random numbers reach them")
         return wrong or comparison.state(after, ended, keys), keys, left_out
+
+    def _buffers_follow_data(self, run: _Step, written: dict[str, Tensor]) -> bool:
+        """Whether another batch leaves other buffers, apart from SyncBatchNorm's, which all ranks share."""
+        modules = self._plain.model.named_modules()
+        shared = {f"buffers/{plain_name(path)}" for path, module in modules if isinstance(module, nn.SyncBatchNorm)}
+        keys = [key for key in written if key.startswith("buffers/") and key.rpartition(".")[0] not in shared]
+        if not keys:
+            return False
+        batches = self._spec.load_as_one(run.number + 1, self._spec.global_batch_size)
+        other = self._plain.compute(batches, keep=keys).written
+        return not all(key in other and torch.equal(written[key], other[key]) for key in keys)
 
 
 def _own_containers(attributes: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """A user's train_step in plain PyTorch on one CPU. It shares no arithmetic with the engine that it checks."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,8 @@ from torch.optim import Optimizer
 from hpcddp.checks.reference.plain import Microbatch, Nudge, PlainModel, StepResult
 from hpcddp.config.options import Options
 from hpcddp.data.batches import seed_generators
+from hpcddp.parallel.module_state import ModuleState
+from hpcddp.tensors.digests import digests_of
 from hpcddp.tensors.nested import batch_rows, call
 
 
@@ -50,6 +53,8 @@ class PlainSteps(PlainModel):
         self.optimizers, self._start_over = optimizers, start_over
         self.taken: list[TakenUpdate] = []
         self.own_step = True  # and not only several optimizers
+        self.microbatches = 1
+        self.by_microbatch: set[str] | None = None  # what forward() writes, if the run does that several times over
         self.steps = 0  # before the one that is repeated
 
     def compute(
@@ -73,6 +78,22 @@ class PlainSteps(PlainModel):
         result = result_of(engine.updates)
         result.written = self._written() if keep is None else self._copies(keep)
         return result
+
+    @contextmanager
+    def noting_writes(self) -> Iterator[None]:
+        """The context of a pass that the run takes in microbatches."""
+        if self.microbatches == 1:
+            yield
+            return
+        modules, before = ModuleState(self.model.modules()), self._digests()
+        yield
+        written = {key for key, digest in self._digests().items() if digest != before.get(key)}
+        if written or any(modules.changed()):
+            self.by_microbatch = written | (self.by_microbatch or set())
+
+    def _digests(self) -> dict[str, bytes]:
+        tensors = self.tensors()
+        return dict(zip(tensors, digests_of(list(tensors.values()))))
 
     def clip(self, gradients: list[Tensor]) -> None:
         """By the norm of these alone."""
@@ -125,8 +146,9 @@ class _PlainEngine:
         self._add(loss, self._rows, retain_graph, by_hand=True)
 
     def forward_backward(self, inputs: Any, target: Any, *, loss: Callable[[Any, Any], Any] | None = None) -> None:
-        value = (self._loss if loss is None else loss)(call(self.model, inputs), target)
-        self._add(value, batch_rows(inputs, target), retain_graph=False, by_hand=False)
+        with self._plain.noting_writes():
+            value = (self._loss if loss is None else loss)(call(self.model, inputs), target)
+            self._add(value, batch_rows(inputs, target), retain_graph=False, by_hand=False)
 
     def step(self, name: str | None = None) -> None:
         plain, position = self._plain, len(self.updates)
