@@ -23,6 +23,7 @@ class FsdpGuard:
     def __init__(self, model: ParallelModel, units: list[Any], sharded: dict[str, Tensor]) -> None:
         self._model, self._sharded = model, sharded
         self._written: dict[str, Tensor] = {}
+        self._copies: dict[str, Tensor] = {}  # FSDP gathers each weight into the same parameter every time
         self._data_ranks = model.backend.group(model.mesh, *DATA)
         DTensor.data = _GuardedData()  # type: ignore[assignment]
         names = {id(parameter): name for name, parameter in sharded.items()}
@@ -38,6 +39,7 @@ class FsdpGuard:
             # Each of these goes before FSDP's own hook.
             unit.register_forward_hook(partial(self._compare_copies, slots), prepend=True)
             unit.register_forward_hook(_forbid_double_backward, prepend=True)
+            unit.register_forward_pre_hook(partial(self._forbid_lent_weights, slots), prepend=True)
             unit.register_forward_pre_hook(_forbid_sparse_inputs, with_kwargs=True, prepend=True)
             if len(units) > 1 and self._data_ranks.size > 1:
                 register = unit.register_forward_pre_hook if number else unit.register_forward_hook
@@ -57,6 +59,15 @@ class FsdpGuard:
             refuse("ranks run different blocks, as routed experts do; all must run the same blocks in the same order")
 
     @torch.compiler.disable
+    def _forbid_lent_weights(self, slots: list[tuple[str, nn.Module, str]], *_: object) -> None:
+        """FSDP is about to put the unit's own weights in their place."""
+        for name, owner, attribute in slots:
+            held = getattr(owner, attribute)
+            gathered = held is self._copies[name] if name in self._copies else type(held) is nn.Parameter
+            if not gathered and held is not self._sharded[name]:
+                refuse(f"a block is called with another tensor for {name}, as by functional_call, which is ignored")
+
+    @torch.compiler.disable
     @torch.no_grad()
     def _compare_copies(self, slots: list[tuple[str, nn.Module, str]], *_: object) -> None:
         """A unit computes with gathered copies of its weights, so whatever forward() writes to those is lost."""
@@ -65,7 +76,10 @@ class FsdpGuard:
             copy, own = getattr(owner, attribute), compat.shard_of(self._sharded[name])
             if copy.requires_grad and name in self._model.index.frozen:  # also on a rank whose shard is empty
                 refuse(f"{name} was frozen when the model was split, and cannot be unfrozen")
-            if compat.is_dtensor(copy) or not own.numel():
+            if compat.is_dtensor(copy):
+                continue
+            self._copies[name] = copy
+            if not own.numel():
                 continue
             start, bits = index * -(-len(copy) // self._model.mesh.shard), _BITS[own.element_size()]
             gathered, own = copy[start : start + len(own)].view(bits), own.view(bits)

@@ -17,7 +17,7 @@ def count_only_targets(workload):
     workload.loss, workload.weight_of = loss, lambda target: int((target != 0).sum())
 
 
-@trait("workload", tags="counted_loss", clashes="input_form sequence_parallel scored")
+@trait("workload", tags="counted_loss", clashes="input_form sequence_parallel scored predict")
 def ragged_batches(workload):
     def collate(items):
         lengths = [1 + int(x[0, 0].abs() * 37) % len(x) for x, _ in items]
