@@ -4,7 +4,7 @@ Everything is kept by tensor or module, and weakly, so that it goes when the scr
 """
 
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -59,7 +59,7 @@ class ScriptCapture:
     def note_inputs(self, model: nn.Module, inputs: Callable[[], Any]) -> None:
         """Call before each forward pass that trains."""
         if model not in self.notes:
-            for inner in [each for each in model.modules() if type(each).__hash__ and each in self.notes]:
+            for inner in [each for each in model.modules() if isinstance(each, Hashable) and each in self.notes]:
                 if earlier := self.notes.pop(inner):  # it was called before it was wrapped
                     earlier.hooks.remove()
             self.notes[model], self.models_met = notes_on(model, self.audit), self.models_met + 1
@@ -130,5 +130,7 @@ class ScriptCapture:
 
     def remove(self) -> None:
         """Take the hooks off."""
-        for hooks in [*self._handles, *self._hooks, *(notes.hooks for notes in self.notes.values() if notes)]:
+        for handle in self._handles:
+            handle.remove()
+        for hooks in [*self._hooks, *(notes.hooks for notes in self.notes.values() if notes)]:
             hooks.remove()

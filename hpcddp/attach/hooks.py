@@ -3,7 +3,7 @@
 import inspect
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
@@ -86,7 +86,7 @@ class ScriptHooks:
             self._attached.enter_context(context)
 
     def _meet(self, model: nn.Module) -> None:
-        self._outermost.update({module: False for module in model.modules() if type(module).__hash__})
+        self._outermost.update({module: False for module in model.modules() if isinstance(module, Hashable)})
         self._outermost[model] = True
         self._capture.meet(model)
 
@@ -121,7 +121,7 @@ class ScriptHooks:
         if self._is_left_alone(optimizer):
             return None
         self._begun = False
-        positional = len(args) > 1 and _takes_closure_first(type(optimizer))
+        positional = len(args) > 1 and _takes_closure_first(type(optimizer).step)
         closure = args[1] if positional else kwargs.get("closure")
         if closure is None:
             self._begin(optimizer)
@@ -226,5 +226,5 @@ class ScriptHooks:
 
 
 @cache
-def _takes_closure_first(kind: type[Optimizer]) -> bool:
-    return list(inspect.signature(kind.step).parameters)[1:2] in (["closure"], ["args"])
+def _takes_closure_first(step: Callable[..., Any]) -> bool:
+    return list(inspect.signature(step).parameters)[1:2] in (["closure"], ["args"])

@@ -54,7 +54,9 @@ class LastUpdate:
     def __init__(self, weights: dict[str, Tensor]) -> None:
         """`weights` are the parameters that the optimizer updates, or this rank's shards of them."""
         self._weights = weights
-        readable = [name for name, each in weights.items() if each.layout is torch.strided and not each.is_xla]
+        readable = [
+            name for name, each in weights.items() if each.layout is torch.strided and each.device.type != "xla"
+        ]
         self._sampled = readable[:: -(-len(readable) // _SAMPLED_TENSORS) or 1]
         self._dtypes = [weights[name].dtype for name in self._sampled]
         whole = sum(weights[name].numel() * weights[name].element_size() for name in self._sampled) <= _SAMPLE_BYTES

@@ -1,6 +1,6 @@
 """What one model of a script shows of itself: its first forward passes, and the size of its own gradients."""
 
-import math
+import ctypes
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -11,12 +11,15 @@ from torch import Tensor, nn
 
 from hpcddp.attach.discovery import unwrapped
 from hpcddp.checks.health.batches import PASSES, Pass, Passes, digest_inputs
+from hpcddp.checks.health.peaks import Values
 from hpcddp.compat import Dropout, plain_name
 from hpcddp.tensors.digests import host_digest
 from hpcddp.tensors.gradient_hooks import GradientHooks
+from hpcddp.tensors.host import is_plain_memory
 
-_FOLLOWED = 6  # parameters. What goes wrong in an activation's gradient reaches all the layers below
-_SMALL = 1 << 14  # elements
+_FOLLOWED = 4  # parameters. What goes wrong in an activation's gradient reaches all the layers below
+_SMALL = 1 << 10  # elements that are read of each
+_MOST_PIECES = 256  # of one step, since a model may get gradients and never step
 _MOST_TRIES = 64  # forward passes, of which some may have no backward
 
 
@@ -48,8 +51,8 @@ class ModelNotes:
         self.passes = Passes(f"the {type(inner).__name__}", dropping)
         self._device = next(iter(trainable.values())).device
         self._parameters = trainable if audit else _spread(trainable)
-        self._most = math.inf if audit else _SMALL
-        self._peaks: dict[str, float | Tensor] = {}
+        self._audit = audit
+        self._peaks: dict[str, list[Values]] = {}
         self._stepped = False
         self._tries = 0
         self._open: tuple[bytes, bytes] | None = None  # the inputs and random state of a pass that awaits its backward
@@ -80,31 +83,35 @@ class ModelNotes:
     def _see_gradient(self, name: str, computing: Tensor, gradient: Tensor) -> None:
         if self._stepped:
             self._peaks, self._stepped = {}, False
-        values = gradient.detach() if gradient.requires_grad else gradient
-        if values.layout is not torch.strided or not values.numel():
+        if gradient.layout is not torch.strided or not gradient.numel():
             return
-        if values.numel() > self._most:
-            values = values[: max(1, _SMALL * len(values) // values.numel())]
         try:
-            largest = torch.linalg.vector_norm(values, math.inf)
-            peak: Any = largest.item() if largest.is_cpu else largest.float()
+            values = self._values_of(gradient)
             if self._open is not None:
-                self._close_pass(values if largest else None)
+                self._close_pass(gradient if gradient.any() else None)
         except RuntimeError:  # a batch of gradients, under vmap
             return
-        before: Any = self._peaks.get(name)
         # A gradient of None means that the earlier passes were dropped, as a gradient scaler drops those that overflow.
-        if before is not None and (computing.grad is not None or self._parameters[name].grad is not None):
-            peak = torch.maximum(before, peak) if isinstance(peak, Tensor) else before + peak
-        self._peaks[name] = peak
+        if name in self._peaks and (computing.grad is not None or self._parameters[name].grad is not None):
+            self._peaks[name] = self._peaks[name][-_MOST_PIECES:] + values
+        else:
+            self._peaks[name] = values
+
+    def _values_of(self, gradient: Tensor) -> list[Values]:
+        whole = self._audit or gradient.numel() <= _SMALL
+        if is_plain_memory(gradient) and (not self._audit or gradient.numel() <= _SMALL):
+            size = min(gradient.numel(), _SMALL) * gradient.element_size()
+            return [(ctypes.string_at(gradient.data_ptr(), size), gradient.dtype)]
+        part = gradient.detach() if whole else gradient.detach()[: max(1, _SMALL * len(gradient) // gradient.numel())]
+        return list(torch.aminmax(part.abs() if part.is_complex() else part))
 
     @property
     def awaits_step(self) -> bool:
         """Whether backward has reached the model since any optimizer of its own stepped."""
         return bool(self._peaks) and not self._stepped
 
-    def see_step(self) -> dict[str, float | Tensor]:
-        """The largest value in each followed gradient of this step. Several optimizers may ask."""
+    def see_step(self) -> dict[str, list[Values]]:
+        """Values of each followed gradient of this step. Several optimizers may ask."""
         self._close_pass(None)
         self._stepped = True
         return self._peaks

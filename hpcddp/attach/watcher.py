@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from types import TracebackType
-from typing import Any
+from typing import Any, Literal
 
 from torch import nn
 from torch.optim import Optimizer
@@ -91,7 +91,7 @@ def watch(
     audit: bool = False,
     ignore_tensors: Sequence[str] = (),
     stall_timeout: float | None = None,
-    health: str = "warn",
+    health: Literal["warn", "fail", "off"] = "warn",
 ) -> Watch:
     """Check parity on the optimizer's steps, raising `ParityError` on every rank. Every rank must call it.
 

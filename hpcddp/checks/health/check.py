@@ -25,6 +25,7 @@ from hpcddp.tensors.ties import follow_ties
 _EVIDENCE_STEPS = 10  # before a weight that has not moved means anything
 _PATIENCE_STEPS = 200  # an expert or a head may go unused for so long
 _FIRST_LOOKS = 3
+_SCRIPT_SHARE = 0.0075  # of the time, for what is noted of a script at every step
 
 
 class HealthCheck(Check):
@@ -34,6 +35,8 @@ class HealthCheck(Check):
     def __init__(self, subject: Subject, config: CheckConfig) -> None:
         super().__init__(subject, config)
         self._loop = subject.loop or EngineLoop(cast(EngineSubject, subject).engine)
+        if self._loop.peaks is not None:
+            self.reserved = _SCRIPT_SHARE
         self._weights: WeightProgress | None = None
         self._start = self._asked = self._conferred = subject.steps
         self._looks = 0

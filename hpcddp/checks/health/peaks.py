@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +13,10 @@ from hpcddp.errors import name_ranks
 
 _OUT_OF_LINE = 1000  # times the largest value that a typical rank has ever had
 _CALM = 30  # the most that the other ranks' values may have grown by in that step
-_MOST_UNREAD = 256
+_MOST_UNREAD = 64  # steps
+
+# Values of a gradient. A call into torch costs more than a copy of a few, so those are bytes until they are read.
+Values = Tensor | tuple[bytes, torch.dtype]
 
 
 class Peak(NamedTuple):
@@ -24,30 +27,45 @@ class Peak(NamedTuple):
     tensor: str
 
 
+def _largest(pieces: list[Values]) -> list[float]:
+    """The largest magnitude in each."""
+    groups: dict[object, list[int]] = {}
+    for index, piece in enumerate(pieces):
+        kind = (piece.device, piece.dtype) if isinstance(piece, Tensor) else (len(piece[0]), piece[1])
+        groups.setdefault(kind, []).append(index)
+    numbers = [0.0] * len(pieces)
+    for indices in groups.values():
+        group: list[Any] = [pieces[index] for index in indices]
+        if isinstance(group[0], Tensor):
+            joined = torch.stack(group)
+        else:
+            joined = torch.frombuffer(bytearray().join(raw for raw, _ in group), dtype=group[0][1])
+        for index, number in zip(indices, joined.view(len(group), -1).abs().amax(1).tolist()):
+            numbers[index] = math.inf if math.isnan(number) else number
+    return numbers
+
+
 @dataclass
 class Peaks:
     """One rank's history. It keeps only the steps that set a record, so it stays short."""
 
     records: list[Peak] = field(default_factory=list)
     not_finite: Peak | None = None  # the first of an unbroken run up to now
-    _unread: list[tuple[int, Mapping[str, float | Tensor]]] = field(default_factory=list)
+    _unread: list[tuple[int, Mapping[str, list[Values]]]] = field(default_factory=list)
 
-    def add(self, step: int, values: Mapping[str, float | Tensor]) -> None:
-        """Values that are still on a device are read later, and together."""
+    def add(self, step: int, values: Mapping[str, list[Values]]) -> None:
+        """They are read later, and together, so that no step waits for its device."""
         self._unread.append((step, values))
         if len(self._unread) >= _MOST_UNREAD:
             self.read()
 
     def read(self) -> "Peaks":
         """Bring the history up to date."""
-        waiting = [value for _, values in self._unread for value in values.values() if isinstance(value, Tensor)]
-        numbers = iter(torch.stack([each.to(waiting[0].device) for each in waiting]).tolist() if waiting else ())
+        pieces = [piece for _, values in self._unread for own in values.values() for piece in own]
+        numbers = iter(_largest(pieces))
         for step, values in self._unread:
-            largest, tensor = 0.0, ""
-            for name, value in values.items():
-                number = next(numbers) if isinstance(value, Tensor) else value
-                if not number <= largest and largest < math.inf:
-                    largest, tensor = math.inf if math.isnan(number) else number, name
+            named = [(next(numbers), name) for name, own in values.items() for _ in own]
+            largest, tensor = max(named, key=lambda pair: pair[0], default=(0.0, ""))
             if largest == math.inf:
                 self.not_finite = self.not_finite or Peak(step, largest, tensor)
             elif largest:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from hpcddp.errors import name_some
 from hpcddp.launch.job import Job
@@ -33,7 +34,7 @@ def measure_coverage(
         name = name.rpartition(":")[0] if kind == "optimizer" else name
         if kind == "weights" or f"weights/{name}" not in reasons:  # or it goes without saying
             left_out.setdefault((_NOUNS[kind], reason), {})[name] = None
-    reports = job.channel.gather((compared, total, takes_part, left_out))
+    reports: list[Any] = job.channel.gather((compared, total, takes_part, left_out))
 
     def add_up() -> Coverage:
         compared, total, ranks = (sum(report[column] for report in reports) for column in range(3))
