@@ -1,4 +1,4 @@
-# Every target does its own set-up. Only test-slurm and test-integrations need root.
+# Every target does its own set-up. Only test-slurm, test-integrations and bench-link need root.
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
@@ -15,7 +15,7 @@ export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM := 1
 export OMPI_MCA_rmaps_base_oversubscribe := 1
 export PRTE_MCA_rmaps_default_mapping_policy := :oversubscribe
 
-.PHONY: setup run test lint test-differential test-recovery test-kills test-replay test-digests test-mpi test-slurm test-xla test-llm test-families test-integrations test-hardware bench trace-xla clean
+.PHONY: setup run test lint test-differential test-recovery test-kills test-replay test-digests test-mpi test-slurm test-xla test-llm test-families test-integrations test-hardware bench bench-link trace-xla clean
 
 setup: $(VENV)/.ready
 
@@ -98,6 +98,10 @@ test-hardware:
 
 bench: $(VENV)/.ready-bench $(VENV)/.ready-llm
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# Needs root, iproute2 and Open MPI.
+bench-link: setup
+	$(BIN)/python -m benchmarks link
 
 trace-xla: $(XLA)/.ready
 	LD_LIBRARY_PATH=$(CURDIR)/$(XLA)/lib $(XLA)/bin/python -m benchmarks.trace_xla $(ARGS)

@@ -21,6 +21,7 @@ from hpcddp.config.settings import CheckConfig
 from hpcddp.engine.passes import derive_seed
 from hpcddp.errors import Finding, name_some
 from hpcddp.parallel.module_state import ModuleState
+from hpcddp.runs.coverage import Coverage
 from hpcddp.tensors.placement import group_settings
 from hpcddp.tensors.transfer import gather_whole
 
@@ -207,4 +208,7 @@ class ReferenceCheck(Check):
             notes.append("the whole model is in eval mode, and so was the reference")
         compared = [values for key, values in observed.after.items() if key not in verdict.not_compared]
         size = sum(values.nbytes for values in compared)
-        return CheckOutcome(tensors=len(compared), bytes=size, note="; ".join(notes) or None)
+        sizes = {name: math.prod(shape) for name, shape in self.subject.names.shapes.items()}
+        left_out = sum(size for name, size in sizes.items() if f"weights/{name}" in verdict.not_compared)
+        coverage = Coverage(parameters=1 - left_out / (sum(sizes.values()) or 1), ranks=1.0)
+        return CheckOutcome(tensors=len(compared), bytes=size, note="; ".join(notes) or None, coverage=coverage)
