@@ -3,7 +3,6 @@
 import re
 import shlex
 import sys
-import textwrap
 from contextlib import suppress
 
 import pytest
@@ -114,7 +113,7 @@ def test_examples_are_shown_whole(page, example):
 def test_excerpts_are_the_examples_own():
     assert blocks("docs/own-model.md", "yaml") == [(ROOT / "examples/classifier.yaml").read_text()]
     step = next(block for block in blocks("docs/own-model.md", "python") if "def train_step" in block)
-    assert textwrap.indent(step, "    ") in (ROOT / "examples/gan.py").read_text()
+    assert step.split("    ...\n")[1] in (ROOT / "examples/gan.py").read_text()
 
 
 def test_every_flag_in_the_text_exists(capsys):
