@@ -110,7 +110,8 @@ class ModuleComparison:
                 return f"no second copy of it could be built: {str(error).splitlines()[0]}"
         epsilon = self._model.backend.epsilon(self._model.config.precision)
         plain = self._plain = PlainCopy(model, self._workload.loss, epsilon, unrepeatable)
-        weights, rare, too_large = {}, {}, []
+        weights, too_large = {}, []
+        rare: dict[str, str] = {}
         for unit in [WHOLE, *plain.units()]:
             own = plain.weights_of(unit)
             size = sum(weight.nbytes for weight in own.values())

@@ -135,10 +135,10 @@ class PlainCopy:
                 break
             nudge = min(spacings * self._spacing(unit.observed), spacings * 2.0**-11)
             nudged, leaves = self._rerun(unit, math.inf, nudge, suspects)
-            for key, again in nudged.compared.items():
-                one, floor = suspects.get(key, (None, 0.0))
-                if one and one.plain is not None and again.plain is not None and again.plain.shape == one.plain.shape:
-                    one.tolerance = max(one.tolerance, floor + _SAFETY * distance(again.plain, one.plain))
+            for key in suspects.keys() & nudged.compared.keys():
+                (one, floor), again = suspects[key], nudged.compared[key].plain
+                if one.plain is not None and again is not None and again.shape == one.plain.shape:
+                    one.tolerance = max(one.tolerance, floor + _SAFETY * distance(again, one.plain))
         wrong = first_wrong(compared)
         if wrong is not None and wrong.key.backward and unit.path != WHOLE and _outlives_its_call(leaves):
             verdict.left_out[unit.path] = "its backward pass serves more than what it returns"

@@ -33,7 +33,7 @@ class Start:
     def load(self, tensors: list[Tensor]) -> Any:
         """With these in place of its tensors."""
         unpickler = pickle.Unpickler(io.BytesIO(self.pickled))
-        unpickler.persistent_load = tensors.__getitem__  # type: ignore[assignment, method-assign]
+        unpickler.persistent_load = tensors.__getitem__  # type: ignore[method-assign]
         return unpickler.load()
 
 
@@ -139,7 +139,7 @@ class Recorder(Taps):
         inside = {path: module for path, module in self.modules.items() if is_inside(path, unit)}
         stream = io.BytesIO()
         pickler = pickle.Pickler(stream)
-        pickler.persistent_id = set_aside  # type: ignore[assignment, method-assign]
+        pickler.persistent_id = set_aside  # type: ignore[method-assign]
         with suppress(pickle.PicklingError, TypeError, AttributeError):  # such a unit is reported as not compared
             pickler.dump((arguments, self._attributes(inside)))
             self.recording.starts[unit, call] = Start(stream.getvalue(), tensors)
