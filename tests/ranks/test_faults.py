@@ -93,7 +93,7 @@ def test_the_rank_whose_own_gradient_went_wrong_first_is_named(command, fault, f
 @pytest.mark.parametrize("spot", collection.BLIND_SPOTS, ids=lambda spot: spot.program)
 def test_the_documented_blind_spots_are_real(command, spot):
     module, name = spot.program.split(":")
-    result = command(f"run --transport mpi {spot.flags} -m tests.faults.{module}", name)
+    result = command(f"run --transport mpi {spot.flags}", globals()[module].__file__, name)
     assert result["warnings"] == [] and result["steps"] > 0
     assert (result["last_verified_step"] == result["steps"]) == spot.complete
     assert spot.complete or "not compared: the last update, beyond a sample" in command.output

@@ -2,8 +2,11 @@
 
 import pytest
 
+import hpcddp
+from hpcddp.attach.discovery import models_of
 from tests.faults import healthy, real
 from tests.faults.bits import run_both_ways
+from tests.faults.common import train
 from tests.faults.table import programs
 
 AUDIT = "--audit --parity-every 1"
@@ -68,3 +71,20 @@ def test_a_program_that_uses_more_of_torch(command, name):
 def test_with_steps_that_are_not_checked(command, name):
     result = run_both_ways(command, "--parity-every 5", real.__file__, name)
     assert result["warnings"] == [] and result["last_verified_step"] == result["steps"]
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("name", ["sequence_parallel", "local_sgd_after_a_warm_up", "power_sgd"])
+def test_under_watch(name, monkeypatch):
+    def watched(model, optimizer, data):
+        with hpcddp.watch(world, *models_of(optimizer), optimizer, audit=True) as watch:
+            train(model, optimizer, data)
+        results.append(watch.result)
+
+    results = []
+    monkeypatch.setattr(real, "train", watched)
+    with hpcddp.init(backend="cpu") as world:
+        getattr(real, name)()
+    check, reason = NOT_COMPARED[name]
+    assert (results[0]["warnings"], results[0]["last_verified_step"]) == ([], real.STEPS)
+    assert reason in str(results[0]["checks"][check])
