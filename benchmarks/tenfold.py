@@ -29,12 +29,8 @@ def measure(job, options, found):
     Path("/proc/self/clear_refs").write_text("5")  # the peak starts again from here
     idle, began = psutil.Process().memory_info().rss, time.perf_counter()
     assert main([*options.split(), "--backend", "cpu", "--out", "run"]) == 0
-    for key, value in {
-        "seconds": time.perf_counter() - began,
-        "peak": peak_bytes(),
-        "rise": peak_bytes() - idle,
-    }.items():
-        found[key].append(value)
+    found["seconds"].append(time.perf_counter() - began)
+    found["rise"].append(peak_bytes() - idle)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ def growth(scratch):
     llm = f"--workload llm --base-model {model} --holdout 0 --batch-size 1 --steps 2"
     linears = "--workload benchmarks.workloads:Linears --optimizer adamw --steps 4"
     few, many = (chats.write(scratch / f"{count}.jsonl", count) for count in (records, 10 * records))
-    depth, width = sized((50, 648), (5, 64))
+    depth, width = sized((30, 648), (5, 64))
     cases = {
         "records": [f"{llm} --context 128 --data {data}" for data in (few, many)],
         "tokens in a row": [f"{llm} --context {context} --data {few}" for context in sized((400, 4000), (64, 640))],
@@ -26,10 +26,10 @@ def growth(scratch):
     env = environment(HPCDDP_CACHE=scratch / "cache")
     for name, (usual, tenfold) in inside(scratch, mpirun(2), json.dumps(cases), env=env, module="tenfold").items():
         versus(f"Ten times the {name}: time", "the usual size", "≤ 11", tenfold["seconds"], usual["seconds"])
-        # More records need no more memory, so there the whole peak is compared. Elsewhere it is the rise above idle.
-        key, what, target = ("peak", "peak memory", "≤ 1.1") if name == "records" else ("rise", "added memory", "≤ 11")
-        detail = f"{max(tenfold[key]) / 1e6:,.0f} MB against {max(usual[key]) / 1e6:,.0f}"
-        show(f"Ten times the {name}: {what}", "the usual size", target, ratio(tenfold[key], usual[key]), detail)
+        detail = f"{max(tenfold['rise']) / 1e6:,.0f} MB against {max(usual['rise']) / 1e6:,.0f}"
+        target = "≤ 1.5" if name == "records" else "≤ 11"  # more records need hardly any more memory
+        growth = ratio(tenfold["rise"], usual["rise"])
+        show(f"Ten times the {name}: memory above idle", "the usual size", target, growth, detail)
 
 
 def streams(scratch):

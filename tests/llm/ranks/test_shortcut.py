@@ -43,5 +43,5 @@ def test_the_fused_optimizer_resumes_on_other_layouts_and_passes_the_reference(c
     data = job.channel.on_root(lambda: write_lines(RECORDS, folder / "data.jsonl"))
     flags = f"--workload llm --base-model {base} --data {data} --context 64 --global-batch-size 4 --reference 1"
     for steps, layout in enumerate(["--strategy zero1", "--strategy fsdp", "--tensor-parallel 2"], 1):
-        result = command(f"{flags} {layout} --steps {steps} --resume")
+        result = command(f"{flags} {layout} --steps {steps} --resume --replay 1")
         assert result["checks"]["reference"]["status"] == "passed"
