@@ -51,10 +51,10 @@ def _attend(
     if not isinstance(attention_mask, Tensor) or attention_mask.dtype != torch.int64:
         return sdpa_attention_forward(module, query, key, value, attention_mask, *args, **kwargs)
     window, *lengths = attention_mask.flatten().tolist()
-    outputs = []
-    for length, *record in zip(lengths, *(tensor.split(lengths, 2) for tensor in (query, key, value))):
+    outputs, kwargs["is_causal"] = [], True
+    for length, queries, keys, values in zip(lengths, *(tensor.split(lengths, 2) for tensor in (query, key, value))):
         band = None
         if 0 < window < length:
             band = torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - window)[None, None]
-        outputs.append(sdpa_attention_forward(module, *record, band, *args, **kwargs | {"is_causal": True})[0])
+        outputs.append(sdpa_attention_forward(module, queries, keys, values, band, *args, **kwargs)[0])
     return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0], None
