@@ -84,7 +84,7 @@ class WeightProgress:
 
     def _rates(self, in_place: bool = False) -> dict[str, float]:
         """The learning rate of each parameter that an optimizer holds."""
-        rates = {}
+        rates: dict[int, float] = {}
         for optimizer in self._loop.optimizers():
             for group in optimizer.param_groups if not in_place or _updates_in_place(optimizer) else ():
                 rate = group.get("lr")
@@ -184,7 +184,7 @@ class WeightProgress:
         for name, (pushed, lost, dtype) in (item for estimates, _ in reports for item in estimates.items()):
             before = totals.get(name, (0.0, 0.0))
             totals[name] = before[0] + pushed, before[1] + lost, dtype
-        pushed, lost = (sum(total[column] for total in totals.values()) for column in (0, 1))
+        pushed, lost = sum(total[0] for total in totals.values()), sum(total[1] for total in totals.values())
         if not pushed or any(rising for _, rising in reports):
             return []
         self._narrow.clear()
