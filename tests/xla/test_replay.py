@@ -1,0 +1,92 @@
+"""The replay check on real XLA, and what a step costs there in graphs, executions and transfers."""
+
+from typing import NamedTuple
+
+import pytest
+import torch
+import torch_xla
+import torch_xla.core.xla_model as xm
+from torch_xla.debug import metrics
+
+from hpcddp.checks.replay import schedule
+from hpcddp.checks.replay.summaries import traced_digest
+from hpcddp.training.trainer import Trainer
+from tests.faulty_devices import Device, flip
+from tests.xla.test_training import assert_same_bits
+
+QUIET = "--eval-every 0 --checkpoint-every off --log-interval 100 --reference 0 --cleanup"
+WIDE = f"--workload tests.xla.models:Wide --optimizer adamw --lr 0.001 {QUIET}"
+WIDE_BYTES = 4 * 270_362
+
+
+class Cost(NamedTuple):
+    graphs: int
+    executions: int
+    transfers: int  # to the host
+    bytes: int
+
+
+@pytest.fixture
+def costs(monkeypatch):
+    """By step."""
+    costs, take_step = {}, Trainer.take_step
+
+    def so_far():
+        xm.wait_device_ops()
+        names = ("CompileTime", "ExecuteTime", "TransferFromDeviceTime", "InboundData")
+        return [int((metrics.metric_data(name) or [0, 0])[name == "InboundData"]) for name in names]
+
+    def counted(trainer, *args, **kwargs):
+        before = so_far()
+        result = take_step(trainer, *args, **kwargs)
+        costs[trainer.engine.steps] = Cost(*(now - then for now, then in zip(so_far(), before)))
+        return result
+
+    monkeypatch.setattr(Trainer, "take_step", counted)
+    return costs
+
+
+def test_a_step_between_checks_reads_nothing_and_a_replay_reads_digests_from_old_graphs(train, costs, monkeypatch):
+    train(f"{WIDE} --steps 6 --no-compare-params", out="unchecked")
+    assert costs[5] == Cost(0, 1, 0, 0)
+    monkeypatch.setattr(schedule, "_STEPS_APART", 3)
+    monkeypatch.setattr(schedule, "_LEAST_APART", 1)
+    for replay, step, executions in (("auto", 7, 1), ("3", 9, 2)):
+        metrics.clear_counters()
+        result = train(f"{WIDE} --steps 11 --parity-every 10 --replay {replay}", out=replay)
+        between, checked, replayed = costs[8], costs[10], costs[step]
+        assert result["checks"]["replay"]["status"] == "passed" and "note" not in result["checks"]["replay"]
+        assert between == Cost(0, executions, 0, 0)
+        assert checked[:2] == (0, executions)
+        assert replayed.graphs == 0 and 0 < replayed.bytes - checked.bytes < WIDE_BYTES / 100
+        assert set(metrics.executed_fallback_ops()) <= {"aten::_local_scalar_dense"}
+
+
+@pytest.mark.parametrize("layout", ["--strategy zero1 --microbatches 2 --audit", "--strategy fsdp"])
+def test_dropout_and_batch_statistics_end_on_the_same_bits(train, layout):
+    for replay in ("off", "auto", "1"):
+        flags = f"--workload tests.workloads:Noisy --steps 3 --lr 0.01 {layout} {QUIET} --replay {replay}"
+        status = train(flags, out=replay)["checks"].get("replay", {"status": "off"})
+        assert (status["status"], status.get("note")) == ("off" if replay == "off" else "passed", None)
+        assert_same_bits(train.out, train.out.with_name("off"))
+
+
+def test_a_last_bit_in_the_steps_own_backward_pass_is_caught(train, monkeypatch):
+    def go_wrong(phase, call, tensor):
+        wrong = (device.step, phase, call) == (2, "backward", 0)
+        tensor.mul_(torch.full(tensor.shape, 1 + 2.0**-23 * wrong).to(tensor.device))  # as data, so the graph stays one
+
+    device = Device(monkeypatch, go_wrong, notes_gradients=False)
+    train(f"--workload tests.faulty_devices:Shaky --steps 3 {QUIET} --replay 1", status=3)
+    assert "replay check, step 2: rank 0" in train.output and "computed wrongly once" in train.output
+
+
+def test_the_digest_sees_every_bit():
+    values = torch.randn(3000, generator=torch.Generator().manual_seed(0)) * 1e-3
+    found = set()
+    for bit in range(33):
+        flipped = values.clone()
+        if bit < 32:
+            flip(flipped, bit, 97 * bit)
+        found.add(repr(traced_digest(flipped.to(torch_xla.device())).tolist()))
+    assert len(found) == 33
