@@ -103,6 +103,7 @@ def _section(runs: Sequence[Run], plots: list[Plot]) -> Markup:
     all_marks = _marks(logging, several)
     ends = [*(run.metrics[end]["step"] for run in logging for end in (0, -1)), *all_marks]
     figures = []
+    key: Markup | None
     for plot in plots[:MOST_PLOTS]:
         if several:
             names = {one.label for one in plot.series}

@@ -24,7 +24,8 @@ def verdict(run: Run) -> Markup:
     tone, headline, sentence = outcome(run)
     result = run.result
     logged = run.metrics[-1]["step"] if run.metrics else None
-    early_stop = next((event for event in reversed(run.history) if event.get("event") == "early_stop"), {})
+    early_stops = [event for event in run.history if event.get("event") == "early_stop"]
+    early_stop = early_stops[-1] if early_stops else {}
     facts = [
         ("Steps", result.get("steps")) if result else ("Last logged step", logged),
         ("Last verified step", result.get("last_verified_step")),
