@@ -21,6 +21,8 @@ LAYOUTS = [
     (4, "--stages 2 --tensor-parallel 2"),
 ]
 WANTED = -(-int(os.environ.get("REPLAY_FAULTS") or 20) // len(LAYOUTS))  # under each layout
+if not os.environ.get("REPLAY_FAULTS"):
+    LAYOUTS = [LAYOUTS[index] for index in (0, 2, 3, 4, 9)]  # each way of splitting once
 
 
 @pytest.mark.timeout(60 + 20 * WANTED)

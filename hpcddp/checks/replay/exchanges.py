@@ -15,8 +15,8 @@ from hpcddp.parallel.model import ParallelModel
 from hpcddp.parallel.stage_link import Message, StageLink
 
 _OF_GROUPS = ("all_reduce", "all_gather", "reduce_scatter")
-_OF_TORCH = (*_OF_GROUPS, "all_gather_into_tensor", "all_gather_single", "all_gather_object", "all_to_all", "broadcast")
-_OF_TORCH += ("all_to_all_single", "gather", "reduce", "reduce_scatter_tensor", "reduce_scatter_single")
+_OF_TORCH = [*_OF_GROUPS, "all_gather_into_tensor", "all_gather_single", "all_gather_object", "all_to_all", "broadcast"]
+_OF_TORCH += ["all_to_all_single", "gather", "reduce", "reduce_scatter_tensor", "reduce_scatter_single"]
 # The collectives of these packages move weights, or serve a `Group` that is watched itself.
 _PLUMBING = ("torch.distributed.fsdp", "torch_xla", "hpcddp.parallel.fsdp", "hpcddp.backends")
 

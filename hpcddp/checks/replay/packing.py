@@ -4,6 +4,7 @@ import io
 import pickle
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -43,7 +44,7 @@ def _rebuild(
 ) -> Tensor:
     memory = torch.empty(lead + len(values) // dtype.itemsize, dtype=dtype)
     if values:
-        memoryview(as_array(memory[lead:]).view("u1"))[:] = values
+        as_array(memory[lead:]).view(np.uint8)[:] = np.frombuffer(values, np.uint8)
     return memory.as_strided(shape, stride, lead).to(device).requires_grad_(requires_grad)
 
 

@@ -73,7 +73,7 @@ def _right_run(shifts: Sequence[int], same: np.ndarray) -> int | str:
 
 def typical_noise(shifts: Sequence[int], gaps: np.ndarray) -> float:
     """How far a data rank's runs of one batch usually lie apart. One faulty data rank or run does not move it."""
-    closest = []
+    closest: list[float] = []
     for shift in set(shifts):
         own = [run for run in range(1, len(shifts)) if shifts[run] == shift]
         pairs = [gaps[:, one, other] for one in own for other in own if one < other]
