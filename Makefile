@@ -14,6 +14,8 @@ export OMPI_ALLOW_RUN_AS_ROOT := 1
 export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM := 1
 export OMPI_MCA_rmaps_base_oversubscribe := 1
 export PRTE_MCA_rmaps_default_mapping_policy := :oversubscribe
+# Containers often set this, and every rank of every launch would then compile the package and its tests again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup run test lint test-differential test-recovery test-kills test-replay test-digests test-mpi test-slurm test-xla test-llm test-families test-integrations test-hardware bench bench-link trace-xla clean
 
