@@ -91,7 +91,8 @@ class ZeroOptimizer(RankOptimizer):
         self._group.broadcast([parameters[name].data for name in names], [self._sources[name] for name in names])
 
     def target(self, name: str) -> LocalTensor:
-        return LocalTensor("weights", name, self.model.parameters[name], self._layouts[name])
+        layout = self._layouts.get(name, self.model.layouts[name])  # one added since the last step has no state yet
+        return LocalTensor("weights", name, self.model.parameters[name], layout)
 
 
 def _call_with(hook: Callable[..., Any], optimizer: Optimizer, _: Optimizer, *arguments: Any) -> Any:

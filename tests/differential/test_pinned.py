@@ -51,6 +51,7 @@ CASES = [
     pinned("tensor_attribute", "", TENSOR),
     pinned("clamped_in_forward", "", TENSOR),
     pinned("borrowed_weight", "", TENSOR),
+    pinned("added_to_the_optimizer_later", "evaluate predict", ZERO1),
     pinned("called_with_other_weights", "", FSDP, refused=True),
     pinned("block_entered_without_a_call", "", Layout("fsdp", stages=2), refused=True),
     pinned("clamped_in_forward adamw", "", PIPELINE, FSDP, refused=True, stop_at=3),
