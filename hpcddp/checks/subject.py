@@ -78,6 +78,10 @@ class Subject(ABC):
         """What model.h5 is to hold. Every rank must enter it."""
         yield self.tensors("weights", "buffers")
 
+    def is_updated(self, name: str) -> bool:
+        """Whether this update is meant for a parameter, and not only a later one of the same step."""
+        return name not in self.names.frozen
+
     def base_model(self) -> BaseModel | None:
         """The run's base model, with the weights that a file may leave to it. Every rank must call it."""
         return None

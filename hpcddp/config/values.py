@@ -72,7 +72,7 @@ def _is_core(setting: Setting, names: Collection[str]) -> bool:
 
 
 def _unknown(setting: Setting, cls: type, known: list[str]) -> UsageError:
-    close = difflib.get_close_matches(setting.name.lower(), known, 1)
+    close = difflib.get_close_matches(setting.name.lower().replace("learning_rate", "lr"), known, 1)
     if setting.owner == "core":
         fix = "a later release wrote it, so upgrade hpcddp."
     elif isinstance(setting.value, dict) and not difflib.get_close_matches(setting.name, known, 1, 0.8):

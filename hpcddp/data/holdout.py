@@ -67,6 +67,8 @@ class Holdout:
     """Whether every earlier file was found, so that its rows keep their sides."""
     columns: list[str] = field(default_factory=list)
     """A table's inputs, in the model's order."""
+    warm_columns: list[str] = field(default_factory=list)
+    """Those of the run that --init-from names."""
     _files: Sequence[Path] = ()
     _splits: Splits = Splits(())
 

@@ -31,8 +31,10 @@ def export(run: Path, out: Path, best: bool = False, merge: bool = False, ema: b
             from hpcddp.export.llm import write_llm
 
             what = write_llm(saved, fields, folder, merge)
-    name, _, value = monitored(saved.manifest) if saved.manifest else (None, None, None)
+    name, _, value = monitored(saved.manifest) if saved.manifest else ("", None, None)
     score = "" if value is None else f", held-out {name} {value:.6g}"
+    if score and ema and not name.startswith("ema_"):
+        score += f" without averaging; --monitor ema_{name} would go by the average"
     return f"{out}: {what}, from {'the averaged weights of ' * ema}{saved.path} (step {saved.step}{score})"
 
 

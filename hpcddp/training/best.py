@@ -54,6 +54,10 @@ class Best:
 def unknown_metric(name: str, names: list[str]) -> HpcddpError:
     """The refusal of a --monitor that is none of these names."""
     names = [each for each in names if each != "samples"]
-    close = difflib.get_close_matches(name, names, 1)
-    fix = f"did you mean {close[0]}?" if close else f"use one of {', '.join(names)}."
-    return UsageError(f"--monitor {name} is no held-out metric; {fix} Then go on with --resume.").on_every_rank()
+    # The averaged weights' names have a prefix, which would make them the nearest to val_auc.
+    close = difflib.get_close_matches(name, [each for each in names if each[:4] != "ema_" or "ema" in name], 1)
+    guess = f"did you mean {close[0]}? There are" if close else "use one of"
+    return UsageError(
+        f"--monitor {name} is no held-out metric; {guess} {', '.join(names)}. Then go on with --resume, and "
+        "the best is sought among the later evaluations; or start anew."
+    ).on_every_rank()

@@ -17,7 +17,7 @@ from hpcddp.training.run_plan import RunPlan
 Listener = Callable[[dict[str, Any]], None]
 _SLOW_STEP_SECONDS = 10  # past which a job that prints nothing looks hung
 _RANKS_FILE_SECONDS = 10
-_SHOWN_VALUES = 3  # of the workload's own, beyond which a line is too long to read
+_SHOWN_VALUES = 4  # of the workload's own, beyond which a line is too long to read
 _BAR = "{n_fmt}/{total_fmt} |{bar}| {remaining} left{postfix}"
 
 
@@ -104,8 +104,8 @@ class MetricsLogger:
     def _show(self, line: dict[str, Any]) -> None:
         step, last = line["step"], self._run_plan.last_step
         unit = "tokens" if "tokens_per_second" in line else "samples"
-        parts = [f"{name} {value:.4g}  " for name, value in line.get("train", {}).items()]
-        shown = "".join(parts) if len(parts) <= _SHOWN_VALUES else ""
+        own = {name: one for name, one in line.get("train", {}).items() if not name.endswith(("/lr", "/grad_norm"))}
+        shown = "".join([f"{name} {value:.4g}  " for name, value in own.items()][:_SHOWN_VALUES])
         text = f"loss {line['loss']:<8.5g} {shown}{line[unit + '_per_second']:,.0f} {unit}/s"
         if self._bar is not None:
             self._bar.set_postfix_str(text, refresh=False)

@@ -13,6 +13,7 @@ from hpcddp.launch.logs import log
 from hpcddp.parallel.extra_state import extra_state, load_extra_state
 from hpcddp.parallel.model import ParallelModel
 from hpcddp.storage.weights import LazyTensor, SavedModel, find_weights, open_weights
+from hpcddp.training.saved_run import SavedRun
 
 
 @dataclass
@@ -54,6 +55,8 @@ class WarmStart:
                 f"--init-from takes a run, a checkpoint, a model.h5 or safetensors, and {error}"
             ).on_every_rank() from None
         self.fit = Fit()
+        if hasattr(workload, "hpcddp_holdout"):
+            workload.hpcddp_holdout.warm_columns = job.channel.on_root(lambda: _columns_of(self.source))
 
     def __call__(self, model: ParallelModel) -> None:
         fit = self.fit = load_into(model, self.source)
@@ -67,6 +70,12 @@ class WarmStart:
         if misfits := fit.misfits(20):
             listed = "".join(f"\n  {each}" for each in misfits)
             log.warning(f"not all of --init-from fits the model, which keeps its own initial values there:{listed}")
+
+
+def _columns_of(source: Path) -> list[str]:
+    """The order in which saved weights take a table's columns, where their run has recorded it."""
+    checkpoint = SavedRun.of(source).checkpoint
+    return list(checkpoint.manifest["extra"]["train"].get("holdout", {}).get("columns", [])) if checkpoint else []
 
 
 def load_exactly(model: ParallelModel, source: Path, ema: bool, workload: Any) -> None:

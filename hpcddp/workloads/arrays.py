@@ -137,6 +137,10 @@ class Arrays:
 
     def hpcddp_check_loaded(self, model: nn.Module, exact: bool = True) -> None:
         """Saved weights bring their own class names. Only a warm start, which is not `exact`, may rename them."""
+        columns, earlier = self._table.input_names, self.hpcddp_holdout.warm_columns
+        if len(columns) == len(earlier) and columns != earlier:
+            pairs = [f"{new} for {old}" for new, old in zip(columns, earlier) if new != old]
+            log.warning(f"the weights were trained on other columns, and take these by place: {name_some(pairs)}.")
         names, labels = dict(model.named_buffers()).get("output.classes"), self._table.labels
         if names is None or names.is_meta or labels is None:
             return
@@ -159,6 +163,8 @@ class Arrays:
         holdout = self.hpcddp_holdout
         files = holdout.order(find_array_files(self.data, "--data"))
         table = Table(files, self.inputs, self.targets, self.task, self.sparse, holdout.earlier.get("columns", []))
+        if table.input_names != holdout.warm_columns and set(table.input_names) == set(holdout.warm_columns):
+            table = Table(files, self.inputs, self.targets, self.task, self.sparse, holdout.warm_columns)
         holdout.columns = table.input_names
         return table
 

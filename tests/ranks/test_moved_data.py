@@ -75,3 +75,18 @@ def test_other_or_less_data_is_refused(command, folder):
     }.items():
         command(flags + change, status=2)
         assert message in command.output
+
+
+@pytest.mark.ranks(1)
+def test_a_warm_start_finds_its_columns_by_name_or_warns(command, folder):
+    rows = [(number % 7, number % 5, number % 7 + 0.5) for number in range(40)]
+    for name, header, order in (("a", "u,v", 1), ("swapped", "v,u", -1), ("renamed", "u,w", 1)):
+        lines = [",".join(map(str, [*row[:2][::order], row[2]])) for row in rows]
+        (folder / f"{name}.csv").write_text("\n".join([f"{header},y", *lines]))
+    command(f"{ARRAYS} --data {folder}/a.csv --steps 2", out="first")
+    weights = {}
+    for name in ("a", "swapped", "renamed"):
+        command(f"{ARRAYS} --data {folder}/{name}.csv --steps 2 --init-from {folder}/first", out=name)
+        assert ("take these by place: w for v" in command.output) == (name == "renamed")
+        weights[name] = hpcddp.load_weights(command.out)
+    torch.testing.assert_close(weights["swapped"], weights["a"], atol=0, rtol=0)

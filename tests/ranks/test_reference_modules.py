@@ -159,6 +159,7 @@ def test_a_wrong_kernel_is_named(command, monkeypatch, layout, path, fits, direc
         leave_memory_for_one_block(monkeypatch)
     (found,) = command(flags(f"{layout} --reference 1"), status=3)["findings"]
     assert (found["check"], found["module"], found["step"]) == ("reference", path, 1)
+    assert len(found["ranks"]) == (1 if "pipeline" in layout else 2)
     assert f"differs in {direction}" in found["evidence"]
 
 

@@ -102,9 +102,8 @@ class ReductionCheck(Check):
         left_out = [local.name for local in wanted if local.name in own.left_out]
         if left_out:
             note = f"not compared: {name_some(left_out)} ({own.left_out[left_out[0]]})"
-        frozen = self.subject.names.frozen
         sizes = np.array([math.prod(shape) for shape in shapes.values()])
-        trained = sizes[compared | np.array([name not in frozen for name in shapes], bool)].sum()
+        trained = sizes[compared | np.array(list(map(self.subject.is_updated, shapes)), bool)].sum()
         unasked = (f"{name_some(sorted(ignored), 3)}: named among the tensors to ignore",) if ignored else ()
         coverage = Coverage(float(sizes[compared].sum() / (trained or 1)), 1.0, not_compared=unasked)
         return CheckOutcome(findings, warnings, int(compared.sum()), int(sums.tensors.bytes.sum()), note, coverage)

@@ -91,7 +91,10 @@ class ModuleCheck(Check):
             "something else than plain PyTorch does: a device kernel, the compiler, the way that it is split, or code "
             "that depends on the rank."
         )
-        advice = "Write its operators in another way, and report them to the device's vendor with this finding."
+        advice = (
+            "Look in its code for what depends on the rank or the device. If there is nothing, write its operators in "
+            "another way, and send this finding to the device's vendor."
+        )
         finding = self.finding(
             "wrong_gradient", step, found.ranks, [key.path] if key.side == "weight" else [], evidence, cause, advice
         )

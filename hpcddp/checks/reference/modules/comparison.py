@@ -151,12 +151,12 @@ class ModuleComparison:
                 call = Call(unit, observed, weights, frozen, model.index.aliases, self._engine.passes.scale.divisor)
                 with self._on_its_own():
                     verdict = self._plain.judge(call, deadline)
-            found.verdict.add(channel.broadcast(verdict), count=not data_rank)
-            wrong = found.verdict.wrong
-            if wrong is not None:
-                holders = model.holders_of(wrong.module) if wrong.module else ranks
-                found.ranks = [rank for rank in ranks if rank in holders] or ranks
-                return
+            verdict, first = channel.broadcast(verdict), found.verdict.wrong
+            if first is None:
+                found.verdict.add(verdict, count=not data_rank)
+            if verdict.wrong is not None and (first is None or first.module == verdict.wrong.module):
+                holders = model.holders_of(verdict.wrong.module) if verdict.wrong.module else ranks
+                found.ranks = [*found.ranks, *([rank for rank in ranks if rank in holders] or ranks)]
 
     def _collect(self, own: Recording | None, ranks: Sequence[int]) -> Observed | None:
         """On rank 0, the recordings of the ranks that share a batch."""
