@@ -89,6 +89,10 @@ class EngineSubject(Subject):
         with self.engine.final_weights():
             yield self.engine.tensors("weights", "buffers", "extra_state")
 
+    def is_updated(self, name: str) -> bool:
+        members = self.engine.update.members
+        return super().is_updated(name) and (members is None or name in members)
+
     def base_model(self) -> BaseModel | None:
         return None if self._frozen is None else self._frozen.record()
 
