@@ -98,6 +98,17 @@ class Outcomes:
             session.exitstatus = pytest.ExitCode.OK
 
 
+@pytest.fixture(autouse=True)
+def no_group_left_behind():
+    """A run that ends with an error may leave its group, which the next test's script would fail to start again."""
+    import torch.distributed as dist
+
+    had_one = dist.is_initialized()
+    yield
+    if dist.is_initialized() and not had_one:
+        dist.destroy_process_group()
+
+
 @pytest.fixture
 def job(request):
     return request.config.job
