@@ -174,7 +174,8 @@ def test_a_step_is_one_execution_of_a_graph_that_is_already_compiled(train, mark
     """From the start of one step to that of the next, so with checks, logging and a changing learning rate."""
     train(
         f"--workload tests.xla.models:Dropping --strategy {strategy} --steps 12 --optimizer adamw --lr 0.003 "
-        f"--schedule cosine --clip-norm 0.1 --parity-every 2 --log-interval 3 --eval-every 7 {audit(strategy)}"
+        f"--schedule cosine --clip-norm 0.1 --parity-every 2 --log-interval 3 --eval-every 7 {audit(strategy)} "
+        "--checkpoint-every off"  # or the best evaluation would be saved, after a test of the device
     )
     costs = [(after[0] - before[0], after[1] - before[1]) for before, after in zip(marks, marks[1:])]
     evaluated = costs.pop(6)
