@@ -187,7 +187,7 @@ def test_reference_with_dropout_and_batch_statistics(command, strategy):
 
 def test_a_reference_that_would_take_hours_is_refused_first(command):
     command("--workload tests.workloads:Odd --reference 100000000 --steps 100000000", status=2)
-    assert "--reference 1 --steps 1 --global-batch-size 24" in command.output and not command.out.exists()
+    assert "the limit is an hour; give --reference" in command.output and not command.out.exists()
 
 
 @pytest.mark.parametrize("where, code", [("input", "nan_input"), ("model", "nan_origin")])

@@ -45,13 +45,18 @@ def check_steps_fit(
     memory = fixed + per_sample * (batch / parts if by_rank else batch)
     seconds = _PASSES * traits.seconds_per_sample * batch * steps
     cost = f"about {seconds / 60:,.0f} min and {format_bytes(memory)}"
-    if memory > free or seconds > _MOST_SECONDS:
+    if memory > free or seconds / steps > _MOST_SECONDS:
         fits = min((free - fixed) / (per_sample + 1), 600 / (_PASSES * traits.seconds_per_sample))
         smaller = max(parts, min(batch, int(fits)) // parts * parts)
         raise TooLarge(
             f"--reference {steps} would take {cost} on one CPU process, and the job has {format_bytes(free)} free on "
             f"that node, {_INSTEAD} run the same command once with --reference 1 --steps 1 --global-batch-size "
             f"{smaller}."
+        )
+    if seconds > _MOST_SECONDS:
+        raise UsageError(
+            f"--reference {steps} would take {cost} on one CPU process, and the limit is an hour; give --reference "
+            f"{int(steps * _MOST_SECONDS / seconds)} or less. A few steps show most faults."
         )
     if seconds > 60:
         log.info(f"the reference will take {cost} on rank 0")
