@@ -44,18 +44,20 @@ class ModuleCheck(Check):
         if verdict.wrong is not None:
             finding = self._finding(step, found)
             return CheckOutcome(findings=[finding]) if self._asked else CheckOutcome(warnings=[finding])
+        sizes = {name: math.prod(shape) for name, shape in self.subject.names.shapes.items()}
+        compared = sum(size for name, size in sizes.items() if name.rpartition(".")[0] in verdict.modules)
         left_out = _left_out(found)
-        if not verdict.tensors and self._asked:
+        if not (compared or left_out):
+            left_out = ("the model: no module with a weight was seen to run",)
+        if not compared and self._asked:
             raise UsageError(
                 f"--reference could compare no module ({left_out[0]}). Give the job more memory, try it with a smaller "
                 "model, or drop the option."
             ).on_every_rank()
         if self._parallel.shortcut is not None:
             left_out += ("the chunked loss and attention by record: the stock model ran in their place",)
-        if not verdict.tensors:
+        if not compared:
             return CheckOutcome(note="; ".join(left_out))
-        sizes = {name: math.prod(shape) for name, shape in self.subject.names.shapes.items()}
-        compared = sum(size for name, size in sizes.items() if name.rpartition(".")[0] in verdict.modules)
         share = found.data_ranks / self._parallel.mesh.data_size
         coverage = Coverage(compared / (sum(sizes.values()) or 1), share, not_compared=left_out)
         note = "module by module on one microbatch, without dropout; the reduction and the update are not compared"
