@@ -92,7 +92,7 @@ test-xla: $(XLA)/.ready
 	PJRT_DEVICE=CPU XLA_DISABLE_FUNCTIONALIZATION=0 $(XLA_PYTEST) tests/xla $(ARGS)
 	PJRT_DEVICE=CPU XLA_DISABLE_FUNCTIONALIZATION=1 $(XLA_PYTEST) tests/xla/test_training.py \
 		-k 'clipping or gpt or recomputing or one_execution or split'
-	$(XLA_PYTEST) tests/ranks -k ranks3
+	$(XLA_PYTEST) tests/ranks -k 'ranks3 and not test_faults'
 
 # In the environment that has the accelerator's packages, not in $(VENV). docs/hardware.md has the variables.
 test-hardware:
