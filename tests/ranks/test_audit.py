@@ -46,6 +46,7 @@ def audit(job, spoil=None):
         tensors=lambda kind: reduced,
         own_gradients=lambda: OwnGradients(own, count, factor=1.0, inputs_digest=bytes([1 + mesh.data_rank])),
         why_not_reduced=lambda: None,
+        is_updated=lambda name: True,
     )
     check = ReductionCheck(subject, CheckConfig(audit=True))
     check.on_gradients(1)
