@@ -19,6 +19,7 @@ from hpcddp.errors import EXIT_PARITY, Finding, HpcddpError, ParityError
 from hpcddp.launch.logs import log
 from hpcddp.record import Record
 from hpcddp.tensors.placement import LocalTensor
+from hpcddp.tensors.traced_digests import traces_digests
 
 T = TypeVar("T")
 Outcomes = list[tuple[str, CheckOutcome]]  # each with its check's name
@@ -107,7 +108,7 @@ class Monitor(Hook):
         asked = [check for check in self._checks if due or check.has_news()]
         if due or asked or bad_loss:
             outcomes = [(check.name, self._timed(check, check.after_step, step)) for check in asked]
-            self._conclude(step, self.subject.tensors(), outcomes, bad_loss)
+            self._conclude(step, self.subject.tensors(), outcomes, bad_loss, traces_digests(self.subject.device))
 
     def _timed(self, check: Check, method: Callable[[int], T], step: int) -> T:
         began = time.perf_counter()
@@ -139,16 +140,18 @@ class Monitor(Hook):
     def check_now(self, gradients: bool = True) -> None:
         """Check between steps that replicas agree and are finite."""
         kinds = () if gradients else ("weights", "buffers", "optimizer", "settings")
-        self._conclude(self.subject.steps, self.subject.tensors(*kinds), [], bad_loss=False)
+        self._conclude(self.subject.steps, self.subject.tensors(*kinds), [], bad_loss=False, traced=False)
 
-    def _conclude(self, step: int, tensors: list[LocalTensor], outcomes: Outcomes, bad_loss: bool) -> None:
+    def _conclude(
+        self, step: int, tensors: list[LocalTensor], outcomes: Outcomes, bad_loss: bool, traced: bool
+    ) -> None:
         """Compare the replicas, and pass or fail the step. A healthy one costs one sum of a fixed size."""
         began, channel = time.perf_counter(), self._job.channel
         self._job.progress.mark("parity check")
         findings = [finding for _, outcome in outcomes for finding in outcome.findings]
         warnings = self._new_warnings(outcomes)
         digests = self._replicas.digests(tensors)
-        message = digests.message([bool(bad_loss or findings or warnings), *self.interval.timings(step)])
+        message = digests.message([bool(bad_loss or findings or warnings), *self.interval.timings(step)], traced)
         sent = time.perf_counter()
         summary = Summary.of(channel.sum(message))
         waited = time.perf_counter() - sent

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from hpcddp.tensors.fingerprint import EXPONENT_BITS, fingerprints
 from hpcddp.tensors.host import as_array, dtype_name, from_array, is_plain_memory, to_host
+from hpcddp.tensors.traced_digests import joint_digests
 
 _SMALL_BYTES = 1 << 17
 _BLOCK_BYTES = 1 << 21
@@ -64,16 +65,23 @@ class DigestPass:
         self._blocks, self._total = 0, 0.0
         self._pools: defaultdict[torch.dtype, bytearray] = defaultdict(bytearray)
         self._on_gpu: list[tuple[Tensor, bool]] = []
+        self._traced: dict[bool, list[Tensor]] = {True: [], False: []}  # by whether they are shared
 
-    def add(self, key: str, tensor: Tensor, shared: bool) -> int:
-        """Returns the tensor's size in bytes."""
+    def add(self, key: str, tensor: Tensor, shared: bool, traced: bool = False) -> int:
+        """Returns the tensor's size in bytes. With `traced`, an XLA device keeps a tensor of floats to itself."""
         if shared:
             self._keys.append(key)
         if tensor.is_cuda:
             self._on_gpu.append((tensor, shared))
             if tensor.dtype not in EXPONENT_BITS and (tensor.is_floating_point() or tensor.is_complex()):
                 self._gpu_sums.append(_scannable(tensor).sum())
-            return tensor.numel() * tensor.element_size()
+        elif traced and tensor.device.type == "xla" and tensor.dtype in EXPONENT_BITS and tensor.numel():
+            self._traced[shared].append(tensor)
+        else:
+            self._read(tensor, shared)
+        return tensor.numel() * tensor.element_size()
+
+    def _read(self, tensor: Tensor, shared: bool) -> None:
         if not is_plain_memory(tensor):
             tensor = to_host(tensor)
             if not is_plain_memory(tensor):  # a subclass
@@ -90,7 +98,7 @@ class DigestPass:
                 self._pools[dtype] += raw
                 if len(self._pools[dtype]) > _SMALL_BYTES:
                     self._scan(self._pools.pop(dtype), dtype)
-            return size
+            return
         for at in range(0, size, _BLOCK_BYTES):
             block = (ctypes.c_char * min(_BLOCK_BYTES, size - at)).from_address(tensor.data_ptr() + at)
             if shared:
@@ -98,13 +106,23 @@ class DigestPass:
                 self._blocks += 1
             if floating and (not shared or self._blocks % self._peers == self._place):
                 self._scan(block, dtype)
-        return size
+
+    def _finish_traced(self) -> None:
+        found = joint_digests(self._traced[True], self._traced[False])
+        if np.isfinite(np.concatenate(found)).all():
+            self._digests.append(found[0].tobytes())
+            return
+        for shared, tensors in self._traced.items():  # an infinity may be allowed, and must not hide a difference
+            for tensor in tensors:
+                self._read(tensor, shared)
 
     def _scan(self, memory: object, dtype: torch.dtype) -> None:
         self._total += _scannable(torch.frombuffer(memory, dtype=dtype)).sum().item()
 
     def finish(self) -> tuple[int, bool]:
         """The digest, and whether all is surely finite; if not, `is_finite` must have a closer look."""
+        if any(self._traced.values()):
+            self._finish_traced()
         for dtype, pool in self._pools.items():
             self._scan(pool, dtype)
         parts, total = ["\0".join(self._keys).encode(), *self._digests], self._total

@@ -9,10 +9,12 @@ from hpcddp.backends.environment import compiler_environment
 from hpcddp.backends.known_answer import wrong_values
 from hpcddp.checks.engine_subject import EngineSubject, GradientCapture
 from hpcddp.checks.replay.check import replay_checks
+from hpcddp.checks.replicas.summary import LocalDigests
 from hpcddp.config.settings import CheckConfig
 from hpcddp.errors import HpcddpError, UsageError, counted
 from hpcddp.launch.job import Job
 from hpcddp.launch.logs import log
+from hpcddp.tensors.traced_digests import sees_planted_changes
 from hpcddp.training.average import start_average
 from hpcddp.training.own_methods import OwnMethods
 from hpcddp.training.reference import runs_unasked, trace_reference
@@ -38,7 +40,8 @@ def extract_graphs(world: World, run_plan: RunPlan) -> None:
     if run_plan.options.audit:  # capturing gradients is part of the graph
         GradientCapture(engine)
     own, average = OwnMethods(run_plan, engine), start_average(engine, run_plan)
-    for replay in replay_checks(EngineSubject(engine), CheckConfig.from_options(run_plan.options), run_plan.workload):
+    subject = EngineSubject(engine)
+    for replay in replay_checks(subject, CheckConfig.from_options(run_plan.options), run_plan.workload):
         replay.rehearse()
     unasked = runs_unasked(run_plan, engine)
     steps = range(1, min(_STEPS, run_plan.last_step) + 1)
@@ -48,6 +51,9 @@ def extract_graphs(world: World, run_plan: RunPlan) -> None:
             trace_reference(run_plan, engine)
         if average is not None:
             average.update()
+    if run_plan.options.compare_params:
+        sees_planted_changes(world.device)
+        LocalDigests(world.rank, subject.tensors(), set()).message([], traced=True)
     if run_plan.held_out is not None:
         engine.evaluate(itertools.islice(run_plan.evaluation_batches(engine.data_rank), 2))
     wrong_values(world.device)

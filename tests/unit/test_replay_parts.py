@@ -7,7 +7,7 @@ import torch
 
 from hpcddp.checks.replay.packing import pack
 from hpcddp.checks.replay.peers import choose_shifts
-from hpcddp.checks.replay.summaries import traced_digest
+from hpcddp.tensors.traced_digests import traced_digest
 from tests.faulty_devices import flip
 
 

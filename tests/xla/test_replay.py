@@ -9,7 +9,10 @@ import torch_xla.core.xla_model as xm
 from torch_xla.debug import metrics
 
 from hpcddp.checks.replay import schedule
-from hpcddp.checks.replay.summaries import traced_digest
+from hpcddp.checks.replicas.summary import LocalDigests, Summary
+from hpcddp.tensors import traced_digests
+from hpcddp.tensors.layout import Layout
+from hpcddp.tensors.placement import LocalTensor
 from hpcddp.training.trainer import Trainer
 from tests.faulty_devices import Device, flip
 from tests.xla.test_training import assert_same_bits
@@ -46,7 +49,7 @@ def costs(monkeypatch):
     return costs
 
 
-def test_a_step_between_checks_reads_nothing_and_a_replay_reads_digests_from_old_graphs(train, costs, monkeypatch):
+def test_a_step_between_checks_reads_nothing_and_checks_read_digests_from_old_graphs(train, costs, monkeypatch):
     train(f"{WIDE} --steps 6 --no-compare-params", out="unchecked")
     assert costs[5] == Cost(0, 1, 0, 0)
     monkeypatch.setattr(schedule, "_STEPS_APART", 3)
@@ -57,7 +60,7 @@ def test_a_step_between_checks_reads_nothing_and_a_replay_reads_digests_from_old
         between, checked, replayed = costs[8], costs[10], costs[step]
         assert result["checks"]["replay"]["status"] == "passed" and "note" not in result["checks"]["replay"]
         assert between == Cost(0, executions, 0, 0)
-        assert checked[:2] == (0, executions)
+        assert checked[:2] == (0, executions + 1) and checked.bytes < 100
         assert replayed.graphs == 0 and 0 < replayed.bytes - checked.bytes < WIDE_BYTES / 100
         assert set(metrics.executed_fallback_ops()) <= {"aten::_local_scalar_dense"}
 
@@ -81,12 +84,34 @@ def test_a_last_bit_in_the_steps_own_backward_pass_is_caught(train, monkeypatch)
     assert "replay check, step 2: rank 0" in train.output and "computed wrongly once" in train.output
 
 
-def test_the_digest_sees_every_bit():
-    values = torch.randn(3000, generator=torch.Generator().manual_seed(0)) * 1e-3
-    found = set()
-    for bit in range(33):
-        flipped = values.clone()
-        if bit < 32:
-            flip(flipped, bit, 97 * bit)
-        found.add(repr(traced_digest(flipped.to(torch_xla.device())).tolist()))
-    assert len(found) == 33
+def test_a_check_on_the_device_sees_what_one_on_the_host_does(monkeypatch):
+    def summary(*replicas):
+        messages = []
+        for rank, tensors in enumerate(replicas):
+            on_device = [tensor.to(torch_xla.device()) for tensor in tensors]
+            pieces = [LocalTensor("weights", str(n), each, Layout(range(2))) for n, each in enumerate(on_device)]
+            messages.append(LocalDigests(rank, pieces, may_be_infinite={"2"}).message([], traced=True))
+        found = Summary.of(sum(messages))
+        return found.agree, found.finite
+
+    monkeypatch.setattr(traced_digests, "_RUN_ELEMENTS", 4000)
+    assert traced_digests.traces_digests(torch_xla.device())
+    clean = [torch.randn(40, 128), torch.randn(2048).bfloat16(), torch.randn(7), torch.arange(3)]
+    flipped, with_nan, masked, flipped_and_masked = ([tensor.clone() for tensor in clean] for _ in range(4))
+    flip(flipped[0], 0, 5000)
+    flip(flipped_and_masked[2], 0, 0)
+    with_nan[1][9] = torch.nan
+    masked[2][3] = flipped_and_masked[2][3] = -torch.inf
+    assert summary(clean, clean) == summary(masked, masked) == (True, True)
+    assert summary(clean, flipped) == summary(masked, flipped_and_masked) == (False, True)
+    assert summary(clean, [clean[0], clean[1].roll(1024), *clean[2:]]) == (False, True), "shards in the wrong order"
+    assert summary(with_nan, with_nan) == (True, False)
+
+
+def test_a_device_that_drops_a_nan_is_checked_on_the_host(train, costs, monkeypatch):
+    digest = traced_digests.traced_digest
+    monkeypatch.setattr(traced_digests, "traced_digest", lambda tensor: digest(tensor.nan_to_num(0.0)))
+    traced_digests.traces_digests.cache_clear()
+    train(f"{WIDE} --steps 3 --parity-every 1 --replay off")
+    traced_digests.traces_digests.cache_clear()
+    assert "each check copies its tensors to the host" in train.output and costs[3].bytes > 4 * WIDE_BYTES

@@ -179,14 +179,14 @@ def test_a_step_is_one_execution_of_a_graph_that_is_already_compiled(train, mark
     )
     costs = [(after[0] - before[0], after[1] - before[1]) for before, after in zip(marks, marks[1:])]
     evaluated = costs.pop(6)
-    assert costs[3:] == [(0, 1)] * 7
-    assert evaluated[0] <= 1 and evaluated[1] == 1 + 3, "the short last batch is padded to the shape of the others"
+    assert costs[3:] == [(0, 2), (0, 1), (0, 2), (0, 2), (0, 1), (0, 2), (0, 1)], "a check's digests are one more"
+    assert evaluated[0] <= 1 and evaluated[1] == 2 + 3, "the short last batch is padded to the shape of the others"
     assert set(metrics.executed_fallback_ops()) <= {"aten::_local_scalar_dense"}
 
 
 @every_strategy
 def test_the_average_is_one_more_graph_and_evaluate_reads_it(train, marks, strategy):
-    train(f"--workload tests.workloads:Odd --strategy {strategy} --steps 7 --ema 0.5 {SGD}")
+    train(f"--workload tests.workloads:Odd --strategy {strategy} --steps 7 --ema 0.5 {SGD} --parity-every 9")
     assert [(after[0] - before[0], after[1] - before[1]) for before, after in zip(marks[3:], marks[4:])] == [(0, 2)] * 3
     scores = metrics_of(train.out)[-1]["eval"]
     inputs, targets = workloads.Odd().eval_dataset().tensors

@@ -12,10 +12,9 @@ from torch.nn import functional as F
 from hpcddp.backends.base import Backend
 from hpcddp.tensors.digests import digests_of, host_digest
 from hpcddp.tensors.fingerprint import fingerprint
+from hpcddp.tensors.traced_digests import traced_digest
 
 _SKETCH = 31  # a prime, so that its columns follow no dimension of a layer
-_PRIME = 4093
-_TERMS = 1024  # so many whole numbers below 2^14 have an exact sum in float32
 _SAME_NORM = 1e-3
 LEAST = 1e-30  # the distance between tensors that differ only in their digests
 
@@ -83,25 +82,6 @@ def digests(backend: Backend, tensors: Sequence[Tensor]) -> list[bytes]:
         return digests_of(list(tensors))
     traced = iter(_read(backend, [traced_digest(_real_values(tensor)) for tensor in tensors if not tensor.is_cpu]))
     return [host_digest(tensor) if tensor.is_cpu else repr(next(traced)).encode() for tensor in tensors]
-
-
-def traced_digest(tensor: Tensor) -> Tensor:
-    """Three numbers that change with any one bit of a float32, in the plain float arithmetic that Neuron has.
-
-    Each value is cut into its exponent and the two halves of its mantissa. These are small whole numbers, whose sums
-    modulo a prime are exact in any order.
-    """
-    values = tensor.reshape(-1).float()
-    exponent = values.abs().clamp(min=2.0**-100).log2().floor()
-    scaled = values * torch.pow(2.0, 11 - exponent)
-    high = scaled.floor()
-    return torch.stack([_sum_modulo(part) for part in (exponent, high, ((scaled - high) * 2.0**13).floor())])
-
-
-def _sum_modulo(numbers: Tensor) -> Tensor:
-    while len(numbers) > _TERMS:
-        numbers = F.pad(numbers, (0, -len(numbers) % _TERMS)).reshape(-1, _TERMS).sum(1).remainder(_PRIME)
-    return numbers.sum().remainder(_PRIME)
 
 
 def _real_values(tensor: Tensor) -> Tensor:

@@ -48,11 +48,12 @@ class LocalDigests:
     def _finite(self, piece: LocalTensor) -> bool:
         return is_finite(piece.tensor, piece.kind == "buffers" or piece.name in self._may_be_infinite)
 
-    def message(self, extras: Sequence[int]) -> np.ndarray:
+    def message(self, extras: Sequence[int], traced: bool = False) -> np.ndarray:
         """What this rank adds to the one sum that a healthy check costs.
 
         Of n peers, the first adds its digest 1 - n times and each other adds its own once, modulo a prime. The total
-        is zero when every set of peers agrees, however many sets and tensors there are.
+        is zero when every set of peers agrees, however many sets and tensors there are. With `traced`, an XLA
+        device digests all but the buffers, which may be masks of infinities.
         """
         balance, finite = 0, True
         weights = compared = compared_bytes = scanned = scanned_bytes = 0
@@ -61,7 +62,7 @@ class LocalDigests:
             digest_pass = DigestPass(place, size)
             for piece in pieces:
                 shared = size > 1 and not piece.local
-                count = digest_pass.add(piece.key, piece.tensor, shared)
+                count = digest_pass.add(piece.key, piece.tensor, shared, traced and piece.kind != "buffers")
                 if place == 0 and piece.kind != "settings":
                     first = not any(piece.offset)  # a tensor is counted by its first shard
                     scanned, scanned_bytes = scanned + first, scanned_bytes + count
