@@ -16,6 +16,8 @@ def called_parts(model: nn.Module) -> list[nn.Module]:
 
     everywhere = uses(model)
     parts = [part for part in _callable_children(model) if count_parameters(part)]
+    if type(model).forward not in (nn.Module.forward, nn.Sequential.forward):  # which may loop over a Sequential
+        parts = [layer for part in parts if type(part) is nn.Sequential for layer in called_parts(part)] + parts
     return [part for part in parts if all(everywhere[key] == count for key, count in uses(part).items())]
 
 

@@ -33,7 +33,8 @@ def shard(model: ParallelModel) -> None:
     mesh, root = model.mesh, model.root
     units = sharding_units(root)
     by_parts = model.own_step and mesh.stage == 1  # a stage's layers are called only by the engine
-    parts = [part for part in called_parts(model.module) if part not in units] if by_parts else []
+    within_units = {module for unit in units for module in unit.modules()}
+    parts = [part for part in called_parts(model.module) if part not in within_units] if by_parts else []
     sharded = _shardable(model, parts + units)
     units += parts  # FSDP takes the inner ones first
     slots = [

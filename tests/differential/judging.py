@@ -92,12 +92,13 @@ def advised(case, message, refused):
     if "Give --microbatches 1" in message and case.microbatches > 1:
         return case.without("microbatches")
     kept = refused.without(dropped)
+    used = [layout for _, layout in case.legs()] if "train and resume with" in message else [refused]
     for strategy in re.findall(rf"--strategy ({'|'.join(STRATEGIES)})", message):
         stages = kept.stages if "stages" in kept.further_axes() else None
         if strategy == "pipeline":
             stages = max(2, case.ranks // (kept.tensor_parallel or 1))
         layout = Layout(strategy, None, stages, None, kept.tensor_parallel, kept.sequence_parallel)
-        if (strategy, layout.further_axes()) != (refused.strategy, refused.further_axes()):
+        if any((strategy, layout.further_axes()) != (own.strategy, own.further_axes()) for own in used):
             return case.under(layout)
     return None
 

@@ -57,6 +57,7 @@ CASES = [
     pinned("clamped_in_forward adamw", "", PIPELINE, FSDP, refused=True, stop_at=3),
     pinned("averages_in_eval_mode overlapping_parameters", "", DDP, DDP),
     pinned("expanded_buffer", "reference recompute", DDP, PIPELINE),
+    pinned("optimizers_on_one_gradient own_forward", "", FSDP),
 ]
 
 

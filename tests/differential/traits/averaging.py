@@ -33,7 +33,7 @@ class PlainAverage:
     def update(self, live):
         pairs = zip(self.model.train().parameters(), live.parameters(), strict=True)
         moved = [
-            (mean, DECAY * mean + (1 - DECAY) * weight if self.started and not is_whole(weight) else weight)
+            (mean, mean + (1 - DECAY) * (weight - mean) if self.started and not is_whole(weight) else weight)
             for mean, weight in pairs
         ]
         for mean, values in moved:

@@ -170,6 +170,8 @@ def weights_clamped_in_train_step(workload):
     def train_step(engine, batch):
         engine.forward_backward(*batch)
         engine.step()
+        for weight in engine.model.parameters():  # frozen ones too: a refusal on one stage alone would end the launch
+            weight.detach()
         clamp(engine)
 
     workload.train_step = train_step
