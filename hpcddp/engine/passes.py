@@ -82,7 +82,10 @@ class Passes:
 
         def forward_stage(number: int, received: Any) -> Any:
             assert self._pipeline is not None
-            with self._backend.seeded(derive_seed(seed_of(number), self._pipeline.stage)):
+            guarded = (
+                nullcontext() if self._pipeline.is_last else self._pipeline.guard.before_loss(self._loss_of(batch))
+            )
+            with self._backend.seeded(derive_seed(seed_of(number), self._pipeline.stage)), guarded:
                 return self._forward(batch, number, received)
 
         try:
@@ -141,6 +144,9 @@ class Passes:
         finally:
             self._sync.after_evaluation()
 
+    def _loss_of(self, batch: StepBatch) -> Loss:
+        return self._loss if batch.loss is None else batch.loss
+
     def _forward(self, batch: StepBatch, number: int, received: Any) -> Any:
         """The summed loss, or on an earlier stage its output."""
         inputs, target = batch.microbatches[number]
@@ -153,8 +159,7 @@ class Passes:
             output = self._model.run_stage(self._train, inputs, received)
             if self._pipeline is None or self._pipeline.is_last:
                 with checked_collectives(self._model) if first else nullcontext():
-                    loss = self._loss if batch.loss is None else batch.loss
-                    output = batch.add_loss(loss(output, target), output, number)
+                    output = batch.add_loss(self._loss_of(batch)(output, target), output, number)
         if self._pipeline is None or self._pipeline.is_last:
             self.observer.loss(output)
         if first:

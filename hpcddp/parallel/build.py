@@ -1,11 +1,13 @@
 """Building a model without exhausting the node."""
 
+import random
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
@@ -15,10 +17,10 @@ from hpcddp.compat import own_parameters, plain_name
 from hpcddp.errors import UsageError, counted, format_bytes
 from hpcddp.launch.job import Job
 from hpcddp.launch.logs import log
+from hpcddp.parallel.constants import copy_constants_from_first, unlike_first
 from hpcddp.parallel.loading.deferral import Deferral, Pending
 from hpcddp.parallel.loading.deferred import Deferred
 from hpcddp.parallel.loading.sources import common_sources
-from hpcddp.parallel.module_state import copy_constants_from_first
 from hpcddp.parallel.weights import replace_values, to_meta
 from hpcddp.storage.safetensors import StoredWeight
 
@@ -48,6 +50,23 @@ class Built:
     @property
     def lacks_weights(self) -> bool:
         return any(parameter.is_meta for parameter in self.present.values())
+
+
+class _Generators:
+    """Ranks build the model more or less often, and must draw the same numbers the last time."""
+
+    def __init__(self) -> None:
+        self._torch, self._python, self._numpy = torch.get_rng_state(), random.getstate(), np.random.get_state()
+
+    def restore(self) -> None:
+        torch.set_rng_state(self._torch)
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+
+    def torch_has_drawn(self) -> bool:
+        """Seeding is no draw."""
+        now, seeded = torch.get_rng_state(), torch.Generator().manual_seed(torch.initial_seed()).get_state()
+        return not (torch.equal(now, self._torch) or torch.equal(now, seeded))
 
 
 @contextmanager
@@ -102,13 +121,24 @@ def build_model(
     """
     builders = job.topology.machine_ranks if replicated else 1
     whole_here = job.rank == 0 or replicated
-    usable, generator = int(0.9 * host_memory()), torch.get_rng_state()
+    usable, generators = int(0.9 * host_memory()), _Generators()
     room, share = usable // builders, usable // job.topology.machine_ranks
 
-    def build(factory: ModelFactory, budgets: Sequence[int]) -> Built:
+    def build(factory: ModelFactory, budgets: Sequence[int], whole: bool = whole_here) -> Built:
         with job.progress.long("building the model"):
-            torch.set_rng_state(generator)
-            return build_here(factory, budgets, whole_here, replicated)
+            generators.restore()
+            return build_here(factory, budgets, whole, replicated)
+
+    def with_first_ranks_constants(factory: ModelFactory, unlike: str | None) -> Built:
+        if unlike is None:
+            return built
+        reason = f"{unlike} differs from rank 0's, as a random draw would, so every rank builds the model whole"
+        if weights > share:
+            raise UsageError(
+                f"{reason}, and its {format_bytes(weights)} exceed a rank's {format_bytes(share)} of host memory. "
+                "Keep random values in a buffer, and ask for the rank in forward()."
+            )
+        return replace(build(factory, [sys.maxsize], whole=True), notice=f"{reason} before it is split")
 
     if isinstance(model, nn.Module):
         built = Built(model)
@@ -134,11 +164,15 @@ def build_model(
     ]
     expected = job.channel.broadcast(signature)
     job.channel.together(lambda: _check_same(signature, expected))
+    if not replicated:
+        copy_constants_from_first(job.channel, built.module)
+    if not isinstance(model, nn.Module) and job.channel.any(not whole_here and generators.torch_has_drawn()):
+        unlike = unlike_first(job.channel, built.module)
+        built = job.channel.together(lambda: with_first_ranks_constants(model, unlike))
     built.sources = common_sources(job.channel, built.pending)
     if replicated:
         job.channel.together(lambda: _load_pending(job, built))
         return built
-    copy_constants_from_first(job.channel, built.module)
     if notices := [notice for notice in job.channel.gather(built.notice) if notice]:
         log.info(notices[-1])  # what other ranks hold matters more than what rank 0 does
     return built
@@ -157,10 +191,10 @@ def build_here(factory: ModelFactory, budgets: Sequence[int], whole_here: bool, 
     A constructor that reads its weights' values fails on the meta device, so it gets the next budget. One that cannot
     do with deferred tensors gets plain ones, which also shows whether an error is its own.
     """
-    generator, notice = torch.get_rng_state(), None
+    generators, notice = _Generators(), None
     for values in ["kept", "plain"] if whole_here else ["dropped", "kept", "plain"]:
         for budget in budgets:
-            torch.set_rng_state(generator)
+            generators.restore()
             deferral = Deferral(keeps=values == "kept", redraws=whole_here and not replicated)
             try:
                 with nullcontext() if values == "plain" else deferral, init_on_meta(budget) as moved:

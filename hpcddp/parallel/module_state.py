@@ -12,8 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hpcddp.compat import is_dtensor, own_buffers, own_parameters, refreshed_attributes
-from hpcddp.launch.channel import Channel
+from hpcddp.compat import is_dtensor, own_buffers, own_parameters
 
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
@@ -27,28 +26,6 @@ def attributes(module: nn.Module) -> dict[str, Any]:
     """A module's own buffers and plain attributes."""
     skipped = _bookkeeping()
     return {name: value for name, value in vars(module).items() if name not in skipped} | own_buffers(module)
-
-
-def copy_constants_from_first(channel: Channel, model: nn.Module) -> None:
-    """Give every rank the tensors and floats that rank 0's modules keep as plain attributes.
-
-    A rank that builds no weights draws no numbers for them, so what its constructors draw afterwards differs.
-    """
-    constants = {}
-    for path, module in model.named_modules() if channel.rank == 0 else ():
-        for name, value in vars(module).items():
-            plain = type(value) is Tensor and not (value.is_meta or value.requires_grad or value.is_sparse)
-            if type(value) is float or (plain and name not in refreshed_attributes(module)):
-                constants[path, name] = value.cpu() if plain else value
-    constants = channel.broadcast(constants)
-    for (path, name), value in constants.items() if channel.rank else ():
-        table = vars(model.get_submodule(path))
-        own = table.get(name)
-        if isinstance(own, Tensor) and not own.is_meta and own.shape == value.shape:
-            if not torch.equal(own.cpu(), value):
-                own.set_(value.to(own.device))  # the same object, since modules may share it
-        else:
-            table[name] = value
 
 
 def _own_copy(tensor: Tensor) -> Tensor:

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import set_checkpoint_early_stop
 
 from hpcddp.backends.base import Backend
 from hpcddp.compat import is_dtensor, version_of
@@ -14,6 +16,8 @@ from hpcddp.errors import UsageError
 from hpcddp.parallel.blocks import chain, count_parameters, find_blocks, is_sequential
 from hpcddp.parallel.first_step import FirstStep
 from hpcddp.parallel.module_state import ModuleState
+from hpcddp.tensors.nested import tensors_in
+from hpcddp.tensors.placement import local_part
 
 
 def checkpoint_activations(backend: Backend, model: nn.Module) -> None:
@@ -67,6 +71,7 @@ class Recomputed:
         first = self._first.pending and not self._backend.lazy  # comparing values would cut the graph
         before = ModuleState(modules, weights if first else self._written)
         versions, runs = list(map(version_of, weights)), 0
+        norms: list[Tensor] = []
 
         def run(*args: Any, **kwargs: Any) -> Any:
             nonlocal runs
@@ -76,11 +81,15 @@ class Recomputed:
             latest = ModuleState(modules, before.weights)
             before.restore()
             try:
-                return self._function(*args, **kwargs)
+                again = self._function(*args, **kwargs)
             finally:
                 latest.restore()
+            if first:
+                self._check_same(norms, _norms(again))
+            return again
 
-        output = self._backend.recompute(run, *args, **kwargs)
+        with set_checkpoint_early_stop(False) if first else nullcontext():
+            output = self._backend.recompute(run, *args, **kwargs)
         moved = [weight for weight, version in zip(weights, versions) if version_of(weight) != version]
         if any(weight not in before.weights for weight in moved):
             raise UsageError(
@@ -89,6 +98,22 @@ class Recomputed:
             )
         if first:
             self._first.seen()
+            norms += _norms(output)
             before.weights = {weight: before.weights[weight] for weight in [*moved, *before.written_weights()]}
             self._written = list(before.weights)
         return output
+
+    def _check_same(self, first: list[Tensor], second: list[Tensor]) -> None:
+        tolerance = 1e-5 if self._backend.on_host else 1e-2  # an accelerator's kernels need not repeat their bits
+        if not all(torch.isclose(one, other, tolerance, 0, equal_nan=True) for one, other in zip(first, second)):
+            raise UsageError(
+                f"the forward() of a {type(self._owners[0]).__name__} gives another result when it is run again in "
+                "backward, so it reads state outside itself that has changed since. Pass that value as an argument, "
+                "or drop --activation-checkpointing."
+            )
+
+
+def _norms(output: Any) -> list[Tensor]:
+    """Of the results that gradients flow through."""
+    results = [each.detach() for each in tensors_in(output) if each.requires_grad and each.layout == torch.strided]
+    return [torch.linalg.vector_norm(local_part(each)) for each in results]

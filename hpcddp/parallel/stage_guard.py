@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from hpcddp.compat import plain_name
 from hpcddp.errors import HpcddpError, UsageError
 from hpcddp.parallel.first_step import FirstStep
+from hpcddp.parallel.held_values import held_values
 from hpcddp.parallel.model import ParallelModel
 from hpcddp.parallel.module_state import ModuleState, attributes
 
@@ -60,7 +61,7 @@ class StageGuard:
         ]
         self._reads: set[Attribute] = set()
         self._before: ModuleState | None = None
-        self._first = FirstStep([model.module])
+        self._first, self._first_pass = FirstStep([model.module]), FirstStep([model.module])
 
     @property
     def _watching(self) -> bool:
@@ -80,6 +81,22 @@ class StageGuard:
                 yield
             finally:
                 RemoteParameter.guarded = False
+
+    @contextmanager
+    def before_loss(self, loss: Callable[..., Any]) -> Iterator[None]:
+        """The context of a forward pass on a stage that does not compute this loss, which must leave it nothing."""
+        if not self._first_pass.pending:
+            yield
+            return
+        before = _activations_read_by(loss)
+        yield
+        self._first_pass.seen()
+        if left := [name for tensor, name in _activations_read_by(loss).items() if tensor not in before]:
+            raise UsageError(
+                f"a layer or a hook leaves an activation in `{left[0]}` for the loss, which another pipeline stage "
+                "computes, so the loss would go without it. Pass it on in the layer's output, or use --strategy ddp "
+                "without --stages."
+            )
 
     @contextmanager
     def _noting_reads(self) -> Iterator[None]:
@@ -128,6 +145,11 @@ class StageGuard:
             for reader, _, read in everyone:
                 if reader != writer and (both := written & read):
                     raise _side_channel(min(both)).on_every_rank()
+
+
+def _activations_read_by(loss: Callable[..., Any]) -> dict[Tensor, str]:
+    held = held_values(loss.forward if isinstance(loss, nn.Module) else loss, "the loss", with_globals=True)
+    return {value: name for name, value in held if isinstance(value, Tensor) and value.grad_fn is not None}
 
 
 def _side_channel(attribute: Attribute) -> HpcddpError:

@@ -49,6 +49,8 @@ CASES = [
     pinned("unfrozen_later", "audit", DDP),
     pinned("unfrozen_later", "blocks", FSDP, refused=True, ranks=3),
     pinned("tensor_attribute", "", TENSOR),
+    pinned("drawn_into_containers", "", FSDP),
+    pinned("drawn_into_a_closure", "", TENSOR),
     pinned("clamped_in_forward", "", TENSOR),
     pinned("borrowed_weight", "", TENSOR),
     pinned("added_to_the_optimizer_later", "evaluate predict", ZERO1),

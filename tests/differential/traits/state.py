@@ -36,6 +36,22 @@ class TensorAttribute(Layer):
 
 
 @trait("layers")
+class DrawnIntoContainers(Layer):
+    def __init__(self):
+        super().__init__()
+        self.order, self.gains = torch.randperm(WIDTH).tolist(), {"first": [torch.rand(WIDTH)]}
+
+    def forward(self, x):
+        return super().forward(x[..., self.order] * self.gains["first"][0])
+
+
+@trait("layers")
+def drawn_into_a_closure():
+    layer, shift = linear(), torch.randn(WIDTH).numpy()
+    return Apply(lambda x, layer: x + layer(x + torch.from_numpy(shift)).tanh(), layer)
+
+
+@trait("layers")
 class ExpandedBuffer(Layer):
     def __init__(self):
         super().__init__()

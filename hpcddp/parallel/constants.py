@@ -1,0 +1,59 @@
+"""What constructors draw at random and keep outside parameters and buffers.
+
+A rank that builds no weights draws no numbers for them, so what it draws afterwards differs from rank 0's.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor, nn
+
+from hpcddp.compat import own_buffers, own_parameters, refreshed_attributes
+from hpcddp.launch.channel import Channel
+from hpcddp.parallel.held_values import held_values
+from hpcddp.tensors.digests import host_digest
+
+
+def copy_constants_from_first(channel: Channel, model: nn.Module) -> None:
+    """Give every rank the tensors and floats that rank 0's modules keep as plain attributes."""
+    constants = {}
+    for path, module in model.named_modules() if channel.rank == 0 else ():
+        for name, value in vars(module).items():
+            plain = type(value) is Tensor and not (value.is_meta or value.requires_grad or value.is_sparse)
+            if type(value) is float or (plain and name not in refreshed_attributes(module)):
+                constants[path, name] = value.cpu() if plain else value
+    constants = channel.broadcast(constants)
+    for (path, name), value in constants.items() if channel.rank else ():
+        table = vars(model.get_submodule(path))
+        own = table.get(name)
+        if isinstance(own, Tensor) and not own.is_meta and own.shape == value.shape:
+            if not torch.equal(own.cpu(), value):
+                own.set_(value.to(own.device))  # the same object, since modules may share it
+        else:
+            table[name] = value
+
+
+def unlike_first(channel: Channel, model: nn.Module) -> str | None:
+    """An attribute that holds other values than on rank 0, as in a list or a closure. Every rank must call it."""
+    own = {}
+    for path, module in model.named_modules():
+        for name, value in vars(module).items():
+            registered = value is own_buffers(module) or value is own_parameters(module)
+            if not (registered or name in refreshed_attributes(module)):
+                digest = xxhash.xxh3_64()
+                for _, held in held_values(value, name):
+                    digest.update(_bytes(held))
+                own[f"{path}.{name}".lstrip(".")] = digest.intdigest()
+    return next((name for name, first in channel.broadcast(own).items() if own.get(name) != first), None)
+
+
+def _bytes(value: Any) -> bytes:
+    if isinstance(value, torch.Generator):
+        value = value.get_state()
+    if isinstance(value, nn.Parameter) or (isinstance(value, Tensor) and value.requires_grad):
+        return b""
+    if isinstance(value, Tensor):
+        return b"meta" if value.is_meta else host_digest(value)
+    return value.tobytes() if isinstance(value, np.ndarray) else f"{value!r} ".encode()
