@@ -1,4 +1,4 @@
-"""The replay check on real XLA, and what a step costs there in graphs, executions and transfers."""
+"""The replay check on real XLA, and what a step costs there in graphs, executions, transfers and collectives."""
 
 from typing import NamedTuple
 
@@ -8,6 +8,7 @@ import torch_xla
 import torch_xla.core.xla_model as xm
 from torch_xla.debug import metrics
 
+from hpcddp.backends.group import Group
 from hpcddp.checks.replay import schedule
 from hpcddp.checks.replicas.summary import LocalDigests, Summary
 from hpcddp.tensors import traced_digests
@@ -27,17 +28,24 @@ class Cost(NamedTuple):
     executions: int
     transfers: int  # to the host
     bytes: int
+    collectives: int  # that it asks of its groups, which here have one rank
 
 
 @pytest.fixture
 def costs(monkeypatch):
     """By step."""
-    costs, take_step = {}, Trainer.take_step
+    costs, take_step, asked = {}, Trainer.take_step, []
+
+    def noting(collective):
+        return lambda *args, **kwargs: asked.append(collective) or collective(*args, **kwargs)
+
+    for name in ("all_reduce", "all_gather", "reduce_scatter", "broadcast"):
+        monkeypatch.setattr(Group, name, noting(getattr(Group, name)))
 
     def so_far():
         xm.wait_device_ops()
         names = ("CompileTime", "ExecuteTime", "TransferFromDeviceTime", "InboundData")
-        return [int((metrics.metric_data(name) or [0, 0])[name == "InboundData"]) for name in names]
+        return [*(int((metrics.metric_data(name) or [0, 0])[name == "InboundData"]) for name in names), len(asked)]
 
     def counted(trainer, *args, **kwargs):
         before = so_far()
@@ -51,7 +59,7 @@ def costs(monkeypatch):
 
 def test_a_step_between_checks_reads_nothing_and_checks_read_digests_from_old_graphs(train, costs, monkeypatch):
     train(f"{WIDE} --steps 6 --no-compare-params", out="unchecked")
-    assert costs[5] == Cost(0, 1, 0, 0)
+    assert costs[5] == Cost(0, 1, 0, 0, 2), "the loss with its count, and the gradients"
     monkeypatch.setattr(schedule, "_STEPS_APART", 3)
     monkeypatch.setattr(schedule, "_LEAST_APART", 1)
     for replay, step, executions in (("auto", 7, 1), ("3", 9, 2)):
@@ -59,7 +67,8 @@ def test_a_step_between_checks_reads_nothing_and_checks_read_digests_from_old_gr
         result = train(f"{WIDE} --steps 11 --parity-every 10 --replay {replay}", out=replay)
         between, checked, replayed = costs[8], costs[10], costs[step]
         assert result["checks"]["replay"]["status"] == "passed" and "note" not in result["checks"]["replay"]
-        assert between == Cost(0, executions, 0, 0)
+        assert between == Cost(0, executions, 0, 0, 2)
+        assert checked.collectives == replayed.collectives == 2
         assert checked[:2] == (0, executions + 1) and checked.bytes < 100
         assert replayed.graphs == 0 and 0 < replayed.bytes - checked.bytes < WIDE_BYTES / 100
         assert set(metrics.executed_fallback_ops()) <= {"aten::_local_scalar_dense"}
