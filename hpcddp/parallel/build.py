@@ -36,6 +36,7 @@ class Built:
     pending: dict[str, Pending] = field(default_factory=dict)
     sources: dict[str, StoredWeight] = field(default_factory=dict)
     notice: str | None = None  # why this rank has more of a split model than its slices
+    drew: bool = False  # from torch's generator, which gives other numbers where weights were left out
 
     @property
     def present(self) -> dict[str, nn.Parameter]:
@@ -166,7 +167,7 @@ def build_model(
     job.channel.together(lambda: _check_same(signature, expected))
     if not replicated:
         copy_constants_from_first(job.channel, built.module)
-    if not isinstance(model, nn.Module) and job.channel.any(not whole_here and generators.torch_has_drawn()):
+    if not isinstance(model, nn.Module) and job.channel.any(built.drew and not whole_here):
         unlike = unlike_first(job.channel, built.module)
         built = job.channel.together(lambda: with_first_ranks_constants(model, unlike))
     built.sources = common_sources(job.channel, built.pending)
@@ -198,7 +199,7 @@ def build_here(factory: ModelFactory, budgets: Sequence[int], whole_here: bool, 
             deferral = Deferral(keeps=values == "kept", redraws=whole_here and not replicated)
             try:
                 with nullcontext() if values == "plain" else deferral, init_on_meta(budget) as moved:
-                    built = Built(factory())
+                    built = Built(factory(), drew=generators.torch_has_drawn())
                 if values == "plain" or not isinstance(built.module, nn.Module):
                     return replace(built, notice=notice)
                 built.pending = deferral.settle(built.module)

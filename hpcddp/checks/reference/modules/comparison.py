@@ -21,6 +21,7 @@ from hpcddp.engine.engine import Engine
 from hpcddp.errors import format_bytes
 from hpcddp.parallel.build import build_here
 from hpcddp.parallel.sync_batch_norm import synchronise
+from hpcddp.parallel.weights import to_meta
 from hpcddp.tensors.transfer import gather_whole
 
 _WHOLE_BYTES = 1 << 28  # of weights, up to which a model runs in one piece, which also compares the code between blocks
@@ -98,13 +99,22 @@ class ModuleComparison:
         with running, generators_kept(), self._model.backend.seeded(0), Surroundings(self._engine).kept():
             yield
 
+    def _second_copy(self, free: int) -> nn.Module:
+        """Without weights. What its constructors draw at random is right only if they have drawn the weights too."""
+        built = build_here(self._build, (0, free), whole_here=False)
+        if built.drew and sum(weight.nbytes for weight in built.module.parameters()) <= free // 2:
+            built = build_here(self._build, (free,), whole_here=True)
+            for weight in built.module.parameters():
+                to_meta(weight)
+        return built.module
+
     def _prepare(self, free: int) -> _Units | str:
         def unrepeatable() -> object:
             return generator_states(), self._one_process.collectives
 
         with self._on_its_own():
             try:
-                model = build_here(self._build, (0, free), whole_here=False).module
+                model = self._second_copy(free)
                 synchronise(model)
             except Exception as error:  # the check must not end the run
                 return f"no second copy of it could be built: {str(error).splitlines()[0]}"

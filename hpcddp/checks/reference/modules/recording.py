@@ -182,6 +182,7 @@ class Recorder(Taps):
     def _on_weight(self, name: str, parameter: Tensor, gradient: Tensor) -> None:
         key = Key(name, 0, "weight", backward=1)
         wanted = self.complete or any(is_inside(name, unit) for unit, _ in self.recording.starts if unit != WHOLE)
-        if wanted and gradient.layout is torch.strided and self._has_room(gradient, 2):
+        if wanted and self._has_room(gradient, 2):
+            gradient = gradient.to_dense()  # a tied weight's other part may be dense
             earlier = self.recording.values.get(key)  # a reentrant recomputation gives it in parts
             self.recording.values[key] = self._copy(gradient) if earlier is None else earlier + self._copy(gradient)
