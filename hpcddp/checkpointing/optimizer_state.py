@@ -44,15 +44,21 @@ def _settings(group: dict[str, Any]) -> dict[str, Any]:
     return kept
 
 
+def _has_tensors(further: State) -> bool:
+    return any(tensor.dim() for tensor in tensors_in(further))
+
+
 def capture_optimizer(stepper: Stepper) -> Tensor | None:
     """The bytes, on rank 0. Every rank must call it."""
     local, rates, channel = stepper.optimizer.local, stepper.rates, stepper.optimizer.model.channel
     scalars, members = stepper.optimizer.gather_scalars(), _group_members(stepper)
+    further = channel.together(lambda: {} if is_torch_class(local) else local.state_dict())
+    further = {key: value for key, value in further.items() if key not in ("state", "param_groups")}
+    further_has_tensors = channel.any(_has_tensors(further))  # rank 0's parameters may have had no gradient
 
     def serialize() -> Tensor | None:
         if channel.rank:
             return None
-        further = {} if is_torch_class(local) else local.state_dict()
         state = {
             "scalars": scalars,
             "members": members,
@@ -60,7 +66,8 @@ def capture_optimizer(stepper: Stepper) -> Tensor | None:
             "initial_rates": rates.initial,
             "peak_rates": rates.peaks(),
             "shared": {key: value for key, value in local.state.items() if not isinstance(key, Tensor)},
-            "further": {key: value for key, value in further.items() if key not in ("state", "param_groups")},
+            "further": further,
+            "further_has_tensors": further_has_tensors,
             "further_is_whole": _steps_everything(stepper),
             "schedulers": [scheduler.state_dict() for scheduler in rates.schedulers],
             **({} if rates.scheduler is None else {"scheduled_steps": rates.scheduler.steps}),
@@ -103,20 +110,9 @@ def match_groups(stepper: Stepper, saved: State) -> list[int]:
 def restore_optimizer(stepper: Stepper, saved: State, matches: list[int], keep_lr: bool, step: int) -> None:
     """Replace all state by the saved Python values. With `keep_lr`, a changed --lr scales the saved rates."""
     optimizer, rates = stepper.optimizer, stepper.rates
-    local, state = optimizer.local, optimizer.local.state
-    has_tensors = any(tensor.dim() for tensor in tensors_in(saved.get("further", {})))
-    if has_tensors and not (saved["further_is_whole"] and _steps_everything(stepper)):
-        raise UsageError(
-            f"{type(local).__name__} keeps tensors in a state_dict() of its own form, which cannot be shared out among "
-            "ranks or pieced together. Keep them in its `state`, by parameter, or train and resume with "
-            "--strategy ddp without --stages or --tensor-parallel."
-        ).on_every_rank()
+    state = optimizer.local.state
+    optimizer.model.channel.together(lambda: _restore_further(stepper, saved))
     state.clear()
-    if saved.get("further"):
-        groups = local.param_groups
-        local.load_state_dict(local.state_dict() | saved["further"])
-        groups[:] = local.param_groups  # the new ones, which optimizers inside this one may share
-        local.param_groups, local.state = groups, state  # others refer to these
     state.update(saved.get("shared", {}))
     for name, target in optimizer.targets().items():
         if name in saved["scalars"]:
@@ -141,6 +137,31 @@ def restore_optimizer(stepper: Stepper, saved: State, matches: list[int], keep_l
     if own is not None and not own.wants_metric and before not in (None, own.steps):
         log.info(f"the run had {before:,} steps and now has {own.steps:,}, so it goes on with the new schedule's rates")
         own.go_to(step)
+
+
+def _restore_further(stepper: Stepper, saved: State) -> None:
+    """What an optimizer's own `state_dict()` has beside `state` and `param_groups`."""
+    local, further = stepper.optimizer.local, saved.get("further")
+    if not further:
+        return
+    whole = saved["further_is_whole"] and _steps_everything(stepper)
+    refusal = UsageError(
+        f"{type(local).__name__} keeps its parameters' state in a state_dict() of its own form, which cannot be shared "
+        "out among ranks or pieced together. Keep it in its `state`, by parameter, or train and resume with "
+        "--strategy ddp without --stages or --tensor-parallel."
+    )
+    if not whole and saved.get("further_has_tensors", _has_tensors(further)):
+        raise refusal
+    groups, state = local.param_groups, local.state
+    state.clear()
+    try:
+        local.load_state_dict(local.state_dict() | further)
+    except ValueError as error:  # it lists the parameters that rank 0 had
+        if whole:
+            raise
+        raise refusal from error
+    groups[:] = local.param_groups  # the new ones, which optimizers inside this one may share
+    local.param_groups, local.state = groups, state  # others refer to these
 
 
 def _assign_settings(group: dict[str, Any], settings: dict[str, Any], only_known: bool) -> None:

@@ -20,6 +20,7 @@ OPTIONS = {
     "replay": (0.2, "--replay 1"),
     "audit": (0.15, "--audit"),
     "reference": (0.15, "--reference 2"),
+    "by_module": (0.25, ""),  # the reference check that runs unasked on an accelerator
     "snapshot": (0.1, ""),
     "resume": (0.35, ""),
     "average": (0.2, f"--ema {DECAY}"),

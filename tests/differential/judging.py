@@ -46,7 +46,7 @@ def differences(found, expected, tolerance, path):
 
 def compare(case, out):
     """What is wrong with a finished run, or None."""
-    if alarms := [warning for warning in result_of(out)["warnings"] if warning["check"] == "replay"]:
+    if alarms := [warning for warning in result_of(out)["warnings"] if warning["check"] in ("replay", "reference")]:
         return f"a false alarm\n{alarms[0]}"
     expected = plain_loop.train(case)
     tolerance = max([1e-9, *(TRAITS[name].tolerance for name in case.traits)])

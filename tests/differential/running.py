@@ -6,6 +6,7 @@ import sys
 import traceback
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
+from unittest.mock import patch
 
 from safetensors.torch import save_file
 
@@ -77,6 +78,13 @@ def commands(case, out):
         yield f"evaluate {out} --backend cpu --predictions {out}.h5 {' '.join(flags)}".split(), layout
 
 
+def by_module(case):
+    def runs_unasked(run_plan, engine):
+        return "by_module" in case.options and not (engine.steps or run_plan.method("train_step"))
+
+    return patch("hpcddp.training.reference.runs_unasked", runs_unasked)
+
+
 def run_case(job, case, out):
     """Stops at the first command that fails."""
     if "warm_start" in case.options:
@@ -85,7 +93,7 @@ def run_case(job, case, out):
         Generated.resuming = "--resume" in words
         if job.rank == 0:
             print("hpcddp", *words, flush=True)
-        with redirect_stdout(io.StringIO()), redirect_stderr(Tee()) as errors:
+        with redirect_stdout(io.StringIO()), redirect_stderr(Tee()) as errors, by_module(case):
             try:
                 status = main(words)
             except Exception:  # every rank has one, or hpcddp would have aborted the job
