@@ -7,7 +7,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from hpcddp.checks.reference.modules.taps import Key, Taps, is_inside, is_ordinary, modules_by_path
