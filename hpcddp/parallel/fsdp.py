@@ -51,6 +51,8 @@ def shard(model: ParallelModel) -> None:
         unit.register_forward_hook(_copy_returned_weights)
         unit.register_forward_pre_hook(_keep_missing_gradients, with_kwargs=True)
         fully_shard(unit, mesh=device_mesh, ignored_params=ignored)
+    if mesh.index("stage"):
+        root.register_forward_pre_hook(_own_inputs)
     for name, owner, attribute in slots:
         whole, model.parameters[name] = model.parameters[name], getattr(owner, attribute)
         for key, value in vars(whole).items():  # optimizer() may read marks such as `weight.no_decay`
@@ -94,6 +96,11 @@ def _shardable(model: ParallelModel, units: list[nn.Module]) -> dict[int, str]:
 def _own_memory(module: nn.Module, inputs: Any, output: Any) -> Any:
     """FSDP starts a unit's backward from a hook on its output, which an in-place operation on a view would drop."""
     return map_leaves(lambda tensor: tensor.clone() if compat.is_view(tensor) else tensor, output)
+
+
+def _own_inputs(module: nn.Module, inputs: Any) -> Any:
+    """FSDP hands on views that may not be written to, and a stage may begin with an activation that works in place."""
+    return map_leaves(lambda tensor: tensor.clone() if tensor.requires_grad else tensor, inputs)
 
 
 @torch.compiler.disable
@@ -149,6 +156,9 @@ class Fsdp(GradientSync):
         self._used.add(name)
         if gradient.is_sparse and name in self._sharded:
             refuse(f"{name} gets a sparse gradient, which cannot be sharded")
+
+    def discard(self) -> None:
+        self._used.clear()
 
     def reduce(self, divisor: Tensor | float) -> None:
         model = self.model

@@ -41,6 +41,8 @@ class FsdpGuard:
             unit.register_forward_hook(_forbid_double_backward, prepend=True)
             unit.register_forward_pre_hook(partial(self._forbid_lent_weights, slots), prepend=True)
             unit.register_forward_pre_hook(_forbid_sparse_inputs, with_kwargs=True, prepend=True)
+            if number:
+                _InputTrial(unit)
             if len(units) > 1 and self._data_ranks.size > 1:
                 register = unit.register_forward_pre_hook if number else unit.register_forward_hook
                 register(partial(self._meet, number), prepend=True)
@@ -97,6 +99,28 @@ class FsdpGuard:
         for name in self._model.index.frozen.intersection(self._sharded):
             if self._sharded[name].requires_grad:
                 refuse(f"{name} was frozen when the model was split, and cannot be unfrozen")
+
+
+class _InputTrial:
+    """FSDP hands a unit views of its inputs, which torch lets nothing write to. Its first call gets copies."""
+
+    def __init__(self, unit: nn.Module) -> None:
+        self._copies: list[Tensor] = []
+        self._hooks = [unit.register_forward_pre_hook(self._copy), unit.register_forward_hook(self._check)]
+
+    @torch.compiler.disable
+    def _copy(self, unit: nn.Module, args: Any) -> Any:
+        own = [value.clone() if type(value) is Tensor and value.requires_grad else value for value in args]
+        self._copies = [copy for copy, value in zip(own, args) if copy is not value]
+        return tuple(own)
+
+    @torch.compiler.disable
+    def _check(self, unit: nn.Module, *_: object) -> None:
+        copies, self._copies = self._copies, []
+        if any(map(compat.version_of, copies)):
+            refuse("a block changes its input in place, as ReLU(inplace=True) does, which torch does not allow")
+        for hook in self._hooks if torch.is_grad_enabled() else ():
+            hook.remove()
 
 
 @torch.compiler.disable

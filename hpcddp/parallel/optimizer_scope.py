@@ -175,16 +175,23 @@ class OptimizerScope:
 
 
 def run_followed(optimizer: RankOptimizer, what: str, action: Callable[[], object]) -> None:
-    """Run the user's code between steps, and refuse what it writes to a weight from more than this rank has."""
+    """Run the user's code between steps, and refuse what it writes to a weight from more than this rank has.
+
+    Every rank must call it.
+    """
     model = optimizer.model
     dependencies = _Dependencies(model.parameters, optimizer.local)
     with _following(dependencies):
         action()
-    if found := dependencies.overreach(model.mesh.stage > 1, model.sliced):
-        raise UsageError(
-            f"{what} changes {found[0]} by a norm, sum or product over {found[1]}, of which this rank has only a "
-            "part; use --strategy ddp without --stages or --tensor-parallel."
-        )
+
+    def check() -> None:
+        if found := dependencies.overreach(model.mesh.stage > 1, model.sliced):
+            raise UsageError(
+                f"{what} changes {found[0]} by a norm, sum or product over {found[1]}, of which this rank has only a "
+                "part; use --strategy ddp without --stages or --tensor-parallel."
+            )
+
+    model.channel.together(check)
 
 
 def _refusal(code: str, name: str, other: str, sliced: bool) -> UsageError:

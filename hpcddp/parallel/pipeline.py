@@ -31,7 +31,7 @@ class Pipeline:
         group = model.backend.group(model.mesh, "stage")
         group.all_reduce([torch.zeros(1, device=model.backend.device)])  # NCCL connects a group on its first collective
         self._link = StageLink(model, group)
-        self._model, self._group = model, group
+        self._model = model
         self._first = FirstStep([model.module])
         self._overlaps = False  # whether several microbatches may be under way; the first call shows
         self.guard = StageGuard(model)
@@ -60,20 +60,20 @@ class Pipeline:
         model = self._model
         buffers = {piece.name: piece.tensor for piece in model.buffers() if piece.name not in model.index.statistics}
         tensors = {
-            (name, id(tensor)): compat.shard_of(tensor)
+            (name, id(tensor)): tensor
             for name, tensor in (model.parameters | buffers).items()
             if (tensor.is_floating_point() or tensor.is_complex()) and tensor.layout == torch.strided
+            if not compat.is_dtensor(tensor)  # fsdp refuses a write to those
         }
         versions = map(compat.version_of, tensors.values())
         return dict(zip(tensors, zip(digests_of(list(tensors.values())), versions)))
 
     def _choose_overlap(self, written: list[tuple[str, int]]) -> None:
-        writers = torch.tensor([float(bool(written))], device=self._model.backend.device)
-        self._group.all_reduce([writers])
-        self._overlaps = not writers.item()
+        """The data ranks too must keep one schedule, since their passes may have collectives."""
+        self._overlaps = not self._model.channel.any(bool(written))
         if not self._overlaps:
             log.warning(
-                f"forward() writes to {written[0][0] if written else 'a weight or buffer of a later stage'}, so the "
+                f"forward() writes to {written[0][0] if written else 'a weight or buffer of another rank'}, so the "
                 "pipeline runs one microbatch at a time, and its stages wait for each other."
             )
 

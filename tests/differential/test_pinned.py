@@ -11,7 +11,9 @@ PIPELINE = Layout("pipeline", stages=2)
 TENSOR = Layout("ddp", tensor_parallel=2)
 
 
-def pinned(traits, options, layout, resumed=None, *, refused=False, ranks=2, seed=0, stop_at=1, microbatches=1):
+def pinned(
+    traits, options, layout, resumed=None, *, refused=False, ranks=2, seed=0, stop_at=1, microbatches=1, batch=7
+):
     """With a second layout, the run stops and resumes under that."""
     options = [*options.split(), *["resume"] * (resumed is not None)]
     resumed = resumed or layout
@@ -24,7 +26,7 @@ def pinned(traits, options, layout, resumed=None, *, refused=False, ranks=2, see
         resumed_layout=resumed,
         stop_at=stop_at,
         microbatches=microbatches,
-        batch=7,
+        batch=batch,
         held_out=7,
         split_blocks=bool(layout.tensor_parallel or resumed.tensor_parallel),
         drawn=tuple(traits.split()),
@@ -47,6 +49,12 @@ CASES = [
     pinned("cached_in_eval_mode draws_from_torch", "reference", PIPELINE, microbatches=3),
     pinned("momentum_encoder draws_from_python", "reference recompute", PIPELINE, microbatches=3),
     pinned("two_optimizers stopped_gradient", "", PIPELINE, PIPELINE, refused=True),
+    pinned("blocks_that_begin_in_place", "", FSDP, refused=True),
+    pinned("input_changed_in_place", "", Layout("fsdp", stages=2), ranks=4, seed=411850),
+    pinned("batch_norm", "replay", PIPELINE, Layout("fsdp", stages=2), ranks=4, microbatches=2),
+    pinned("weights_rescaled_on_step", "", Layout("ddp", stages=2, tensor_parallel=2), refused=True, ranks=4),
+    pinned("same_tensor_twice", "by_module", FSDP),
+    pinned("routed_layers", "by_module", FSDP, seed=420102, batch=4),
     pinned("unfrozen_later", "audit", DDP),
     pinned("unfrozen_later", "blocks", FSDP, refused=True, ranks=3),
     pinned("tensor_attribute", "", TENSOR),

@@ -122,6 +122,12 @@ def input_changed_in_place():
     return [linear(), nn.LeakyReLU(0.5, inplace=True), Layer()]
 
 
+@trait("layers", refusal="its input in place")
+def blocks_that_begin_in_place():
+    blocks = [nn.Sequential(nn.LeakyReLU(0.5, inplace=True), linear()) for _ in range(2)]
+    return Apply(lambda x, first, second: x + second(first(2 * x)), *blocks)
+
+
 @trait("layers", refusal="structure|eval")
 def more_outputs_in_training():
     sender = Apply(lambda x, layer: (layer(x), x) if sender.training else layer(x), Layer())

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from hpcddp.compat import in_backward, in_function_transform, plain_name
 from hpcddp.parallel.tensor.vocabulary import SplitLogits
-from hpcddp.tensors.nested import tensors_in
+from hpcddp.tensors.nested import map_leaves, tensors_in
 
 
 class Key(NamedTuple):
@@ -40,6 +40,10 @@ def is_inside(path: str, ancestor: str) -> bool:
 def is_ordinary(value: object) -> bool:
     """Whether it is a dense tensor of no special class."""
     return type(value) is Tensor and value.layout is torch.strided and not (value.is_nested or value.is_meta)
+
+
+def _can_be_viewed(value: Any) -> bool:
+    return is_ordinary(value) and value.requires_grad and torch.is_grad_enabled() and not vars(value)
 
 
 class Taps:
@@ -87,7 +91,7 @@ class Taps:
 
         def tap(name: object, value: Any) -> Any:
             # The gradient of a view is this module's share alone, whoever else uses the tensor.
-            own = is_ordinary(value) and value.requires_grad and torch.is_grad_enabled() and not vars(value)
+            own = _can_be_viewed(value)
             if own:
                 value = views.setdefault(id(value), value.view_as(value))
             for index, tensor in enumerate(tensors_in(value)):
@@ -99,12 +103,16 @@ class Taps:
         self.open.append((path, call))
         return args, kwargs
 
-    def _leave(self, path: str, module: nn.Module, args: Any, output: Any) -> None:
+    def _leave(self, path: str, module: nn.Module, args: Any, output: Any) -> Any:
         if self._is_blind() or not self.open or self.open[-1][0] != path:
-            return
+            return None
         _, call = self.open.pop()
+        # One result may have been computed from another, and the gradient of a view is the caller's share alone.
+        if sum(map(_can_be_viewed, tensors_in(output))) > 1:
+            output = map_leaves(lambda tensor: tensor.view_as(tensor) if _can_be_viewed(tensor) else tensor, output)
         for index, tensor in enumerate(tensors_in(output)):
             self._see(Key(path, call, "output", str(index)), tensor, backward=True)
+        return output
 
     def _see(self, key: Key, tensor: Tensor, backward: bool) -> None:
         vocabulary = isinstance(tensor, SplitLogits)
