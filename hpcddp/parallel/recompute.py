@@ -71,6 +71,7 @@ class Recomputed:
         first = self._first.pending and not self._backend.lazy  # comparing values would cut the graph
         before = ModuleState(modules, weights if first else self._written)
         versions, runs = list(map(version_of, weights)), 0
+        inputs = {value: version_of(value) for value in args if isinstance(value, Tensor) and not value.is_inference()}
         norms: list[Tensor] = []
 
         def run(*args: Any, **kwargs: Any) -> Any:
@@ -92,16 +93,22 @@ class Recomputed:
             output = self._backend.recompute(run, *args, **kwargs)
         moved = [weight for weight, version in zip(weights, versions) if version_of(weight) != version]
         if any(weight not in before.weights for weight in moved):
-            raise UsageError(
-                f"the forward() of a {type(self._owners[0]).__name__} writes to one of its weights, which running it "
-                "again would do twice; drop --activation-checkpointing."
-            )
+            raise self._done_twice("writes to one of its weights")
+        runs_again = any(tensor.requires_grad for tensor in tensors_in(output))
+        if runs_again and any(version_of(value) != version for value, version in inputs.items()):
+            raise self._done_twice("changes its input in place")
         if first:
             self._first.seen()
             norms += _norms(output)
             before.weights = {weight: before.weights[weight] for weight in [*moved, *before.written_weights()]}
             self._written = list(before.weights)
         return output
+
+    def _done_twice(self, action: str) -> UsageError:
+        return UsageError(
+            f"the forward() of a {type(self._owners[0]).__name__} {action}, which running it again would do twice; "
+            "drop --activation-checkpointing."
+        )
 
     def _check_same(self, first: list[Tensor], second: list[Tensor]) -> None:
         tolerance = 1e-5 if self._backend.on_host else 1e-2  # an accelerator's kernels need not repeat their bits

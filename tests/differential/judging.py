@@ -111,13 +111,13 @@ def judge(job, case, folder):
         out = Path(job.channel.on_root(lambda: tempfile.mkdtemp(dir=folder))) / "run"
         ending = run_case(job, case, out)
         strategy, statuses = ending.layout.strategy, set(ending.statuses)
-        message = ending.errors.partition("hpcddp: error: ")[2]
+        message, *more = re.split(r"hpcddp: (?:error|rank \d.* failed): ", ending.errors)[1:] or [""]
         traits = [name for name in case.traits if TRAITS[name].is_named_in(message)]
         if statuses == {0}:
             verdict.fault = job.channel.broadcast(compare(case, out) if job.rank == 0 else None)
         elif statuses != {2} or "Traceback" in ending.errors:
             verdict.fault = f"exit status {sorted(statuses)}\n{ending.errors[-1800:]}"
-        elif ending.errors.count("hpcddp: error: ") != 1:
+        elif more or not message:
             verdict.fault = f"a refusal that is not one message\n{ending.errors}"
         elif not traits:
             verdict.fault = f"a refusal that names no trait which may be refused\n{message}"

@@ -50,6 +50,7 @@ CASES = [
     pinned("momentum_encoder draws_from_python", "reference recompute", PIPELINE, microbatches=3),
     pinned("two_optimizers stopped_gradient", "", PIPELINE, PIPELINE, refused=True),
     pinned("blocks_that_begin_in_place", "", FSDP, refused=True),
+    pinned("blocks_that_begin_in_place", "recompute", DDP, refused=True),
     pinned("input_changed_in_place", "", Layout("fsdp", stages=2), ranks=4, seed=411850),
     pinned("batch_norm", "replay", PIPELINE, Layout("fsdp", stages=2), ranks=4, microbatches=2),
     pinned("weights_rescaled_on_step", "", Layout("ddp", stages=2, tensor_parallel=2), refused=True, ranks=4),
