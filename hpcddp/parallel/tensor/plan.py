@@ -84,8 +84,10 @@ def plan_tensors(model: nn.Module, degree: int, patterns: Mapping[str, str] | No
     try:
         return _plan(model, degree, styles)
     except _Indivisible as problem:
-        working = ", ".join(map(str, _working_degrees(model, styles)))
-        fix = f"use one of {working}" if working else f"no degree does, so {WITHOUT}"
+        working = " or ".join(map(str, _working_degrees(model, styles)))
+        fix = (
+            f"use {working} where the ranks allow it, or else {WITHOUT}" if working else f"no degree does, so {WITHOUT}"
+        )
         raise UsageError(f"--tensor-parallel {degree} does not divide {problem}; {fix}.") from None
 
 

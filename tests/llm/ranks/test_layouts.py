@@ -145,5 +145,5 @@ def test_a_large_model_is_verified_by_its_blocks(world, monkeypatch, sequence):
 
 def test_a_degree_that_does_not_divide_the_heads_is_refused_with_those_that_do(world):
     build = builder("llama", num_attention_heads=6, num_key_value_heads=3, hidden_size=48)
-    with pytest.raises(hpcddp.UsageError, match="4 does not divide the 6 attention heads of .*use one of 3, 6"):
+    with pytest.raises(hpcddp.UsageError, match="4 does not divide the 6 attention heads of .*use 3 or 6 where"):
         families.split(world, build, tensor_parallel=4)
