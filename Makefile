@@ -17,7 +17,7 @@ export PRTE_MCA_rmaps_default_mapping_policy := :oversubscribe
 # Containers often set this, and every rank of every launch would then compile the package and its tests again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup run test lint test-differential test-recovery test-kills test-replay test-digests test-mpi test-slurm test-xla test-llm test-families test-integrations test-hardware bench bench-link trace-xla clean
+.PHONY: setup run test test-few-ranks test-more-ranks lint test-differential test-recovery test-kills test-replay test-digests test-mpi test-slurm test-xla test-llm test-families test-integrations test-hardware bench bench-link trace-xla clean
 
 setup: $(VENV)/.ready
 
@@ -35,8 +35,21 @@ $(VENV)/.ready-%: $(VENV)/.ready
 run: setup
 	mpiexec -n 2 $(BIN)/python -m hpcddp $(ARGS)
 
+# Most of a launch is one rank waiting for another, so the whole suite runs as two halves side by side. A rank that
+# waits must then give its core away.
+test: export OMPI_MCA_mpi_yield_when_idle := 1
 test: setup
+ifdef ARGS
 	$(PYTEST) $(ARGS)
+else
+	$(MAKE) --no-print-directory --jobs 2 test-few-ranks test-more-ranks
+endif
+
+test-few-ranks:
+	$(PYTEST) -q -k 'not (ranks3 or ranks4)'
+
+test-more-ranks:
+	$(PYTEST) -q -k 'ranks3 or ranks4'
 
 lint: $(VENV)/.ready-lint
 	$(BIN)/ruff check .
