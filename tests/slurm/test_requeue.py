@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from hpcddp.integrations.slurm import batch_script
+from tests.launching import wait_for
 
 TRN1 = Path(__file__).parents[2] / "slurm" / "trn1_2node.sh"
 
@@ -134,4 +135,4 @@ def test_the_cluster_can_be_made_awkward(cluster, tmp_path):
     assert cluster.run("ls", tmp_path / "out", host="node1").stdout == ""
     with cluster.cut_link("node3"):
         assert reaches_head("node2") and not reaches_head("node3")
-    assert reaches_head("node3")
+    wait_for(lambda: reaches_head("node3"), timeout=20)  # the carrier and then ARP each take up to a second
