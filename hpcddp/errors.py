@@ -68,7 +68,7 @@ class UsageError(HpcddpError):
 
 
 class ParityError(HpcddpError):
-    """A check failed. Raised on every rank, with the same `findings`."""
+    """A check failed. Raised on every rank, with the same `findings` and the path of any `snapshot`."""
 
     exit_status = EXIT_PARITY
     is_shared = True

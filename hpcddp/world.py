@@ -26,7 +26,10 @@ if TYPE_CHECKING:
 
 
 class World:
-    """This rank's place in the job. `hpcddp.init()` makes it."""
+    """This rank's place in the job. `hpcddp.init()` makes it.
+
+    It has `rank` and `size`, the same within its node as `local_rank` and `local_size`, and the rank's `device`.
+    """
 
     def __init__(self, job: Job, backend: "Backend") -> None:
         self.job, self.backend = job, backend  # for hpcddp itself: not part of the public API
@@ -50,8 +53,8 @@ def init(
 ) -> Iterator[World]:
     """Join the job, open this rank's device and make torch's default process group. Every rank must call it.
 
-    The arguments are the `train` options of the same names. An exception that leaves the block on some ranks ends
-    the whole job; one that leaves it on all of them can be caught.
+    A process group that you have made already is adopted. The arguments are the `train` options of the same names. An
+    exception that leaves the block on some ranks ends the whole job; one that leaves it on all of them can be caught.
     """
     options = Options(
         backend=backend,  # type: ignore[arg-type]

@@ -85,8 +85,8 @@ def save_checkpoint(
     """Check parity, and then save the engine's state as `folder/step-N`. Every rank must call it.
 
     `extra` is JSON of your own, such as a position in the data. All but the newest `keep` of the checkpoints that
-    this engine saved or resumed from in the folder are removed. Raises `ParityError`, and saves nothing, if a check
-    fails.
+    this engine saved or resumed from in the folder are removed. Any other of the same or a later step is renamed
+    `superseded-*`. Call it between steps. It raises `ParityError`, and saves nothing, if a check fails.
     """
     from hpcddp.checkpointing.saving import Saver, unshared_hosts
     from hpcddp.checks.engine_subject import EngineSubject
@@ -128,7 +128,8 @@ def save_checkpoint(
 def resume(engine: "Engine", path: str | os.PathLike[str]) -> dict[str, Any] | None:
     """Load a checkpoint, or the newest that verifies in a folder or a run. Every rank must call it.
 
-    Returns this rank's `extra`, or None where there is no checkpoint. `engine.steps` is then the step that was saved.
+    Returns this rank's `extra`, or None where there is no checkpoint. It is rank 0's `extra` if only that rank gave
+    one, or if the layout has changed. `engine.steps` and the optimizer's settings are then those that were saved.
     """
     job = _job_of(engine)
     where = job.channel.broadcast(Path(path).absolute())

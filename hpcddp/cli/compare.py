@@ -16,6 +16,10 @@ With one file, compare its ranks with their peers, bit for bit. With two, compar
 the weights, gradients and buffers of one run with the other's, within rounding.
 
 A tensor passes when  max|a - b| <= atol + rtol * (its largest absolute value).
+The defaults allow for another order of summation. Rounding grows over a long
+run, and Adam can move weights 1e-4 apart on noise alone, so give such runs
+--atol 1e-3. For runs that should repeat exactly, give --rtol 0 --atol 0.
+
 Exit status: 0 equal, 3 different or not finite, 2 nothing could be compared."""
 
 MOST_ROWS = 30

@@ -21,7 +21,10 @@ if TYPE_CHECKING:
 DESCRIPTION = """\
 Compute a run's held-out metrics, on any layout and number of ranks, and write
 its outputs if asked. RUN is a run's folder or a checkpoint, in which nothing
-changes. The workload has the run's options, unless you give others."""
+changes. The workload has the run's options, unless you give others.
+
+Under arrays and llm, give new files as --eval-data. Another --holdout, or a
+--data with other samples, is refused: it could hold out rows that were trained."""
 
 _OPTIONS = (
     "workload backend transport interface strategy stages balance shard_size tensor_parallel sequence_parallel "
@@ -37,7 +40,12 @@ def _parser(names: list[str]) -> Parser:
     parser.add_argument("run", metavar="RUN", type=Path, help="a run's folder or a checkpoint")
     parser.add_argument("--best", action="store_true", help="take the checkpoint with the best held-out metric")
     parser.add_argument("--ema", action="store_true", help="take the averaged weights")
-    parser.add_argument("--predictions", metavar="FILE.h5", type=Path, help="write the outputs there, as /outputs")
+    parser.add_argument(
+        "--predictions",
+        metavar="FILE.h5",
+        type=Path,
+        help="write the outputs there, as /outputs, in the data set's order",
+    )
     parser.add_argument("--json", action="store_true", help="end with the metrics as one line of JSON")
     parser.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help="set a field of the workload")
     return parser

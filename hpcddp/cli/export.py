@@ -21,7 +21,9 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--ema", action="store_true", help="take the averaged weights")
     parser.add_argument("--merge", action="store_true", help="fold LoRA's adapters into the model")
     parser.add_argument(
-        "--dtype", choices=("float32", "bfloat16", "float16"), help="of the weights; if unset, as trained (float32)"
+        "--dtype",
+        choices=("float32", "bfloat16", "float16"),
+        help="of the weights, where float16 is refused if one would overflow; if unset, as trained (float32)",
     )
     args = parser.parse_args(argv)
 

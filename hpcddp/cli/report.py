@@ -7,8 +7,8 @@ from hpcddp.cli.parser import Parser
 
 DESCRIPTION = """\
 Write one HTML page about a run that finished, failed or is still going: its
-verdict, findings, curves and ranks. With several runs, it overlays their
-curves and lists the options that differ. The page opens offline."""
+verdict, findings, curves and ranks. With several runs, up to 24, it overlays
+their curves and lists the options that differ. The page opens offline."""
 
 
 def main(argv: Sequence[str]) -> int:

@@ -35,7 +35,8 @@ def main(argv: Sequence[str]) -> int:
         type=int,
         default=DEFAULT_SIGNAL_LEAD,
         metavar="SECONDS",
-        help=f"how long before the time limit training saves and requeues (default {DEFAULT_SIGNAL_LEAD})",
+        help="how long before the time limit training saves and requeues; it must cover a step and a checkpoint "
+        f"(default {DEFAULT_SIGNAL_LEAD})",
     )
 
     own: list[str] = []

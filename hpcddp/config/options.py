@@ -34,11 +34,25 @@ class Options:
     """None or auto stands for "not given" wherever the default depends on something else."""
 
     workload: str = _option("mlp", "what", "mlp, toy, arrays, discriminator, gpt, llm, module:Class or file.py:Class")
-    init_from: str | None = _option(None, "what", "start from the weights of a run, a checkpoint or safetensors")
+    init_from: str | None = _option(
+        None,
+        "what",
+        "start a new run from the weights of a run, a checkpoint, an export or safetensors; tensors that are missing "
+        "or of another shape keep their initial values, with a warning; a resume ignores it",
+    )
 
-    backend: Literal["auto", "cpu", "cuda", "neuron", "xla"] = _option("auto", "where", "the devices to train on")
-    transport: Literal["auto", "mpi", "gloo"] = _option("auto", "where", "what carries tensors between CPU ranks")
-    interface: str | None = _option(None, "where", "the network interface between nodes (default: found by trial)")
+    backend: Literal["auto", "cpu", "cuda", "neuron", "xla"] = _option(
+        "auto", "where", "the devices to train on; auto chooses from the devices and packages that it finds"
+    )
+    transport: Literal["auto", "mpi", "gloo"] = _option(
+        "auto", "where", "what carries tensors between CPU ranks; auto is MPI under an MPI launcher"
+    )
+    interface: str | None = _option(
+        None,
+        "where",
+        "the network interface between nodes, for hpcddp, gloo, NCCL, Neuron and Open MPI (default: that of the "
+        "first IPv4 address of rank 0 that every node can reach)",
+    )
     out: str | None = _option(None, "where", "the run's folder (default: a new one under runs/)")
 
     strategy: Literal["ddp", "zero1", "fsdp", "pipeline", "auto"] = _option(
@@ -52,15 +66,25 @@ class Options:
     )
     balance: str | None = _option(None, "how split", "layers in each stage, such as 2,1 (default: by size)")
     pipeline_schedule: Literal["auto", "gpipe", "1f1b"] = _option(
-        "auto", "how split", "auto is 1f1b where there is a microbatch for every stage"
+        "auto", "how split", "the order of the stages' passes; auto is 1f1b where there is a microbatch for every stage"
     )
     shard_size: int | None = _option(
-        None, "how split", "fsdp shards within groups of this many ranks (default: all)", least=1
+        None,
+        "how split",
+        "fsdp shards within groups of this many data ranks, and replicates across them (default: all)",
+        least=1,
     )
     tensor_parallel: int | None = _option(
-        None, "how split", "neighbouring ranks that each layer is split over (default 1)", least=1
+        None,
+        "how split",
+        "neighbouring ranks that each layer is split over; it must divide the query heads (default 1)",
+        least=1,
     )
-    sequence_parallel: bool = _option(False, "how split", "also split the activations between those layers")
+    sequence_parallel: bool = _option(
+        False,
+        "how split",
+        "also split the activations between those layers; --tensor-parallel must divide the sequence length",
+    )
     activation_checkpointing: bool = _option(False, "how split", "recompute activations in backward to save memory")
 
     steps: int | None = _option(None, "how long", f"the last step (default {DEFAULT_STEPS}; llm: 1 epoch)", least=1)
@@ -69,40 +93,71 @@ class Options:
     batch_size: int | None = _option(
         None, "how long", f"samples per data rank and step (default {DEFAULT_BATCH_SIZE})", least=1
     )
-    global_batch_size: int | None = _option(None, "how long", "samples per step, in place of --batch-size", least=1)
+    global_batch_size: int | None = _option(
+        None,
+        "how long",
+        "samples per step over all ranks, in place of --batch-size; the ranks need not divide it, except on xla",
+        least=1,
+    )
     seed: int = _option(1234, "how long", "decides the initial weights, sample order and dropout", least=0)
     deterministic: bool = _option(False, "how long", "use only repeatable kernels, and no TF32")
-    workers: int = _option(0, "how long", "data loader processes per rank", least=0)
+    workers: int = _option(
+        0, "how long", "data loader processes per rank; they are spawned, so the data set must pickle", least=0
+    )
 
-    optimizer: Literal["sgd", "adam", "adamw"] | None = _option(None, "update", "default: the workload's, or sgd")
+    optimizer: Literal["sgd", "adam", "adamw"] | None = _option(
+        None, "update", "default: the workload's, or sgd (llm: adamw)"
+    )
     lr: float | None = _option(
-        None, "update", f"peak learning rate (default: the workload's, or {DEFAULT_LR})", least=0
+        None,
+        "update",
+        f"peak learning rate (default: the workload's, or {DEFAULT_LR}; llm: 2e-5, or 2e-4 with --lora-rank or "
+        "--from-scratch)",
+        least=0,
     )
     momentum: float | None = _option(None, "update", "for sgd (default 0)", least=0)
     weight_decay: float | None = _option(None, "update", "default: 0, or 0.01 for adamw (llm: 0)", least=0)
     warmup_steps: int = _option(0, "update", "steps over which the learning rate rises to --lr", least=0)
     schedule: Literal["auto", "constant", "linear", "cosine"] = _option(
-        "auto", "update", "its course after warm-up; auto is constant, and for llm linear where the length is known"
+        "auto",
+        "update",
+        "the rate after warm-up, where linear and cosine fall toward 0 at the last step; auto is constant, and for "
+        "llm linear where the length is known",
     )
     clip_norm: float | None = _option(
         None, "update", "scale gradients down to this global norm; 0 is off (default: off; llm: 1)", least=0
     )
-    clip_norm_type: Literal["1", "2", "inf"] = _option("2", "update", "which norm")
-    ema: float | None = _option(None, "update", "also keep an average of the weights, with this decay, such as 0.999")
+    clip_norm_type: Literal["1", "2", "inf"] = _option("2", "update", "the norm that --clip-norm limits")
+    ema: float | None = _option(
+        None,
+        "update",
+        "also keep an average of the weights as torch's AveragedModel does, with this decay, such as 0.999; it takes "
+        "one more copy, evaluations add ema_loss and the like, and the run writes model-ema.h5",
+    )
 
     precision: Literal["auto", "fp32", "bf16"] = _option(
         "auto", "speed", "bf16 is autocast over fp32 weights; auto is fp32, and for llm bf16 on accelerators with it"
     )
     compile: bool = _option(False, "speed", "use torch.compile")
-    profile: str | None = _option(None, "speed", "trace a few steps on these ranks: 0 (if bare), 0,3 or all")
+    profile: str | None = _option(
+        None,
+        "speed",
+        "trace steps 4 to 8 into profile/, and print the top operators, on these ranks: 0 (if bare), 0,3 or all",
+    )
     precompile: bool = _option(False, "speed", "xla: only extract the graphs and compile them, once per node")
     cacheset: str | None = _option(None, "speed", "the name of a per-host Neuron compile cache")
 
     compare_params: bool = _option(True, "parity", "check that replicas agree and are finite")
     parity_every: str = _option("auto", "parity", "steps between checks; auto keeps their cost under 2 percent")
     cleanup: bool = _option(False, "parity", "remove the snapshots of a run that passed")
-    snapshot_limit: str = _option(DEFAULT_SNAPSHOT_LIMIT, "parity", "above this size keep only digests and suspects")
-    ignore_tensors: str | None = _option(None, "parity", "names that rightly differ by rank, such as 'experts.*,cache'")
+    snapshot_limit: str = _option(
+        DEFAULT_SNAPSHOT_LIMIT,
+        "parity",
+        "a larger snapshot keeps every digest, but only the suspect tensors of up to 16 culprits and a healthy peer",
+    )
+    ignore_tensors: str | None = _option(
+        None, "parity", "names that rightly differ by rank, such as 'experts.*,cache'; they are still checked for NaN"
+    )
     audit: bool = _option(False, "parity", "check that the reduced gradient is the mean of the local ones")
     reference: int | None = _option(
         None,
@@ -115,10 +170,14 @@ class Options:
         None, "parity", "peers repeat all ranks' work: auto (the default on accelerators), every N steps, or off"
     )
     health: Literal["warn", "fail", "off"] = _option("warn", "parity", "what becomes of the health check's findings")
-    on_mismatch: Literal["abort", "rollback"] = _option("abort", "parity", "rollback replays from the last checkpoint")
+    on_mismatch: Literal["abort", "rollback"] = _option(
+        "abort", "parity", "after a failed check, end the run or take the steps again from the last checkpoint"
+    )
 
     checkpoint_every: str | None = _option(
-        None, "survival", f"steps, a duration such as 90s, 15m or 2h, or off (default {DEFAULT_CHECKPOINT_EVERY})"
+        None,
+        "survival",
+        f"how often to save: steps, a duration such as 90s, 15m or 2h, or off (default {DEFAULT_CHECKPOINT_EVERY})",
     )
     keep: int = _option(2, "survival", "checkpoints to keep, beside the best one", least=1)
     resume: bool = _option(False, "survival", "continue from the newest good checkpoint in --out")
@@ -138,7 +197,10 @@ class Options:
     log_interval: int = _option(10, "output", "steps between lines of metrics", least=1)
     eval_every: int | None = _option(None, "output", "steps between evaluations; 0 is never (default: last)", least=0)
     monitor: str | None = _option(
-        None, "output", "the held-out metric that picks the best checkpoint: NAME or NAME:max (default loss)"
+        None,
+        "output",
+        "the held-out metric that picks the best checkpoint, and that --patience and a plateau scheduler watch: "
+        "NAME or NAME:max, and ema_NAME for the averaged weights (default loss)",
     )
     tensorboard: bool = _option(False, "output", "also log to tensorboard/ in the run's folder")
 

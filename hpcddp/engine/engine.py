@@ -32,7 +32,8 @@ class Engine:
     """A model that `hpcddp.parallelize` has split. Every rank must call each method, in the same order.
 
     Give each data rank its own part of the global batch. Ranks that share a `data_rank`, as the stages of one
-    pipeline do, all take the same batch. docs/library.md lists the members that are public API.
+    pipeline do, all take the same batch. `data_size` is the number of parts, `steps` counts the steps taken, and
+    `model`, `optimizer` and the named `optimizers` are this rank's. docs/api.md lists the methods that are public.
     """
 
     def __init__(
@@ -67,7 +68,8 @@ class Engine:
     def forward_backward(self, inputs: Any, target: Any, *, loss: Loss | None = None) -> None:
         """Add a batch's gradient, in as many microbatches as were asked for. Calls accumulate until `step`.
 
-        `loss` takes the place of the engine's own for this update.
+        `loss` takes the place of the engine's own for this update. A batch that holds a Python list with a value for
+        each sample cannot be cut into microbatches.
         """
         model, rows = self.parallel, batch_rows(inputs, target)
         if rows == 0:

@@ -55,9 +55,12 @@ def parallelize(
         layers: `layers(model)` gives the sequence that a pipeline splits, where the model is no `nn.Sequential`.
         tensor_plan: module patterns mapped to styles such as "colwise", or a function that gives them for the model.
         schedule: `schedule(step)` gives the share of each group's learning rate that a step uses; steps count from 1.
+            A rate that you set between steps becomes the new peak. A torch scheduler on `engine.optimizer` works
+            too; after a resume, build it with `last_epoch=engine.steps - 1`.
         train_step: `train_step(engine, batch)` is a step of your own, which `Engine.train_step(batch)` then takes.
 
-    The other arguments are the `train` options of the same names.
+    The other arguments are the `train` options of the same names. Random layers are seeded from rank 0's
+    `torch.initial_seed()` and their position in the run.
     """
     arguments = locals()
     config = EngineConfig(**{spec.name: arguments[spec.name] for spec in fields(EngineConfig)})

@@ -54,7 +54,12 @@ def torch_trainer(
     `workload` is what `--workload` takes, or an instance. `options` are train's, with underscores, and the fields of
     a workload that is given by name. `instance_type` names Trainium nodes; without it the workers use CPUs, or one
     GPU each with `backend="cuda"`. After a failed check `fit()` warns and returns a result whose status is
-    "parity_failed", or with `on_parity_failure="raise"` raises `ParityError`.
+    "parity_failed", or with `on_parity_failure="raise"` raises `ParityError`. Any other failure raises Ray's
+    `TrainingFailedError`.
+
+    `result.metrics` has the last line of metrics.jsonl and every key of result.json. `result.checkpoint` has copies of
+    those files, of config.json, and of model.h5 if the run passed. Callbacks get a line at most every 10 s, since a
+    report holds up the workers.
     """
     if on_parity_failure not in ("warn", "raise"):
         raise UsageError(f"on_parity_failure={on_parity_failure!r} is unknown; use 'warn' or 'raise'.")

@@ -45,7 +45,7 @@ def job(
         instance_type: a Trainium instance type, or cpu
         nnodes: number of nodes
         nproc_per_node: ranks per node; 0 is one per NeuronCore, or one on cpu
-        precompile: only fill the compiler cache, through neuron_parallel_compile
+        precompile: only fill the compiler cache; run about 10 steps, then the real job with the same cacheset
         bf16: --precision bf16; for a script XLA_DOWNCAST_BF16=1, which also turns on stochastic rounding
         cacheset: names the compiler and Hugging Face caches; jobs that run at the same time need different ones
         claim: the shared persistent volume claim, or '' for none

@@ -32,11 +32,18 @@ class Arrays:
     data: str = field(metadata={"help": "HDF5, .npz, CSV or Parquet files, folders or patterns, with commas"})
     inputs: str = field(
         default="x",
-        metadata={"help": "the input array; for a table, columns or patterns with commas, !NAME for not, x for all"},
+        metadata={
+            "help": "the input array, by its path or else by its name in any group and either case; for a table, "
+            "columns or patterns with commas, where !NAME leaves one out and x is all but the targets"
+        },
     )
     targets: str = field(default="y", metadata={"help": "the target array; for a table, columns with commas"})
     task: Literal["auto", "classification", "regression"] = field(
-        default="auto", metadata={"help": "what the targets are; auto stops where they could be either"}
+        default="auto",
+        metadata={
+            "help": "what the targets are; auto takes strings, booleans, one-hot rows and whole numbers from 0 or 1 "
+            "for classes (up to 65,536) and fractions for a regression, and asks where they could be either"
+        },
     )
     width: int = field(default=128, metadata={"help": "units in a hidden layer"})
     depth: int = field(default=2, metadata={"help": "hidden layers"})

@@ -115,7 +115,8 @@ def world_size_factor(factor: float, size: int, tolerance: float) -> tuple[str, 
     return None
 
 
-_CAUSES = {
+# Each cause's code, its explanation, and what to try.
+CAUSES = {
     "corrupt_contribution": (
         "The gap is a multiple of those ranks' own gradient: their share was dropped from the reduction, or "
         "misweighted.",
@@ -153,7 +154,7 @@ def _judge(
     all_ranks, tensors = list(range(job.size)), list(dict.fromkeys(fit.name for fit in bad))
 
     def report(code: str, ranks: list[int], evidence: str, cause: tuple[str, str] | None = None) -> list[Finding]:
-        return [finding(job.topology, "reduction", code, step, ranks, tensors, evidence, cause or _CAUSES[code])]
+        return [finding(job.topology, "reduction", code, step, ranks, tensors, evidence, cause or CAUSES[code])]
 
     wrong = [fit for fit in bad if fit.kind == "wrong"]
     if wrong:

@@ -23,10 +23,12 @@ class LlmOptions:
     """The fields of `Llm`, each of which is a flag."""
 
     base_model: str = field(metadata={"help": "a model's name on the Hugging Face Hub, or its folder"})
-    data: str | None = _option("files, folders or patterns, with commas")
+    data: str | None = _option("files, folders, quoted patterns or hf://NAME[:CONFIG][:SPLIT], with commas")
     eval_data: str | None = _option("held-out files, in place of a part of --data")
     holdout: float | None = _option("fraction of the records held out, 0 for none; if unset, 0.05 up to 1,000")
-    context: int | None = _option("tokens in a sample; if unset, 1024 or the model's limit")
+    context: int | None = _option(
+        "tokens in a sample, to which a longer record is cut; if unset, 1024 or the model's limit"
+    )
     pack: bool = _option("fill each sample with several records, which never attend to each other", True)
     from_scratch: bool = _option("take the model's shape and tokenizer, and start from random weights", False)
     lora_rank: int | None = _option("train LoRA adapters of this rank, and freeze the rest")
@@ -34,16 +36,30 @@ class LlmOptions:
     lora_targets: str | None = _option(
         "layers to adapt, with commas, or peft for peft's choice; if unset, the blocks' linear layers but routers"
     )
-    revision: str | None = _option("the branch, tag or commit of a model on the Hub")
+    revision: str | None = _option(
+        "the branch, tag or commit of a model on the Hub; a branch can move, so give a long run a commit"
+    )
     chat_template: str | None = _option("a Jinja file, in place of the model's chat template")
     attention: Literal["sdpa", "eager"] | None = _option("transformers' attention, in place of the device's own kernel")
     token_dtype: Literal["uint16", "uint32", "int64"] | None = _option(
         "of raw .bin files; if unset, the smallest that holds the vocabulary"
     )
-    streaming: bool = _option("tokenize --data while training, in the files' order, and keep no cache of it", False)
-    columns: str | None = _option("other names for the columns, such as prompt=question,completion=answer")
-    mix: str | None = _option("the shares of the entries of --data, by tokens, such as 3,1")
-    add_tokens: str | None = _option("new special tokens, with commas")
+    streaming: bool = _option(
+        "tokenize --data while training and keep no cache; every rank reads the files in order, and records are "
+        "shuffled in blocks of 1,024; it takes no --mix, and evaluates only --eval-data",
+        False,
+    )
+    columns: str | None = _option(
+        "other names for the columns: instruction=question,output=answer makes chats, "
+        "prompt=question,completion=answer leaves bare text, text=text chooses a form, and NAME= ignores a column"
+    )
+    mix: str | None = _option(
+        "the shares of the entries of --data, by tokens, such as 3,1; an epoch has every record at least once, and "
+        "repeats those of an entry that falls short"
+    )
+    add_tokens: str | None = _option(
+        "new special tokens, with commas; their rows start as the mean of the others, and are trained even under LoRA"
+    )
 
     hpcddp_transformer = True
 
