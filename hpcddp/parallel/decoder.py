@@ -1,4 +1,4 @@
-"""Pipeline stages of a Hugging Face decoder, with no wrapper written for it.
+"""Pipeline stages of a Hugging Face decoder or encoder, with no wrapper written for it.
 
 Every stage runs the model's own forward(), which makes the masks and positions. Blocks before its own do nothing, its
 first block is given what the stage before sent, and the call of the block after its last ends the pass.
@@ -89,8 +89,9 @@ class DecoderStage(nn.Module):
     def _note_call(self, number: int, *_: Any) -> None:
         self._call["blocks"].append(number)
 
-    def _embed(self, width: int, dtype: torch.dtype, ids: Tensor, *_: Any, **__: Any) -> Tensor:
+    def _embed(self, width: int, dtype: torch.dtype, *args: Any, **kwargs: Any) -> Tensor:
         """Not a number, so that it shows if anything but the skipped blocks uses it."""
+        ids = next(tensors_in((args, kwargs)))
         self._call["skipped"] = torch.full((*ids.shape[:2], width), math.nan, dtype=dtype, device=ids.device)
         return self._call["skipped"]
 

@@ -70,8 +70,12 @@ class Region:
             self._last = x, version_of(x), self._to_slices(x)
         return self._last[2]
 
-    def leave(self, partial_sum: Tensor) -> Tensor:
+    def forget(self, *_: object) -> None:
+        """Lets go of the last input."""
         self._last = None
+
+    def leave(self, partial_sum: Tensor) -> Tensor:
+        self.forget()
         if self.sequence:
             return collectives.reduce_scatter(partial_sum, self.group, SEQUENCE)
         return collectives.all_reduce(partial_sum, self.group)
@@ -155,7 +159,13 @@ def split_layers(
                 module.forward = ColumnForward(module, region, gather_output=style == "colwise_gather_output")
             else:
                 module.forward = RowForward(module, region, split_input=style == "rowwise_split_input")
+    for owner in regions.keys() - _parents(plan, ROWS):  # as in BERT, whose sum is made in the next module
+        model.get_submodule(owner).register_forward_hook(regions[owner].forget)
     return plan.summed | (_split_sequence(model, plan, regions, group, streams) if sequence else set())
+
+
+def _parents(plan: TensorPlan, styles: tuple[str, ...]) -> set[str]:
+    return {path.rpartition(".")[0] for path, style in plan.styles.items() if style in styles}
 
 
 def _split_sequence(
@@ -174,9 +184,10 @@ def _split_sequence(
     model.get_submodule(between[0]).register_forward_pre_hook(partial(_scatter_input, group), with_kwargs=True)
     model.get_submodule(between[-1]).register_forward_hook(partial(_gather_output, group))
     inside: set[nn.Module] = set()
+    with_columns = _parents(plan, COLUMNS)
     for path, region in regions.items():
         parent = model.get_submodule(path)
-        if region.sequence and path not in between:
+        if region.sequence and path not in between and path in with_columns:
             region.parent_gathers = True
             parent.register_forward_pre_hook(region.gather_input, with_kwargs=True)
             inside.update(parent.modules())

@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Mapping
+from typing import Any
 
 from torch import nn
 
 from hpcddp.errors import UsageError
+from hpcddp.parallel.tensor.encoder_plans import encoder_plan
 
 COLUMNS = ("colwise", "packed_colwise", "colwise_gather_output")
 ROWS = ("rowwise", "rowwise_split_input")
@@ -44,9 +46,10 @@ def styles_of(model: nn.Module, patterns: Mapping[str, str] | None) -> dict[str,
 
 def _own_patterns(model: nn.Module) -> dict[str, str]:
     patterns: dict[str, str] = {}
+    module: Any
     for path, module in model.named_modules():
-        plan = getattr(module, "tp_plan", None) if hasattr(type(module), "tp_plan") else None
-        patterns |= {f"{path}.{pattern}".lstrip("."): style for pattern, style in (plan or {}).items()}
+        plan = (module.tp_plan or encoder_plan(module)) if hasattr(type(module), "tp_plan") else {}
+        patterns |= {f"{path}.{pattern}".lstrip("."): style for pattern, style in plan.items()}
     return patterns
 
 

@@ -14,6 +14,7 @@ from hpcddp.config.options import parse_patterns
 from hpcddp.storage.weights import LazyTensor
 from hpcddp.workloads.llm.embeddings import token_layers
 from hpcddp.workloads.llm.file_names import Tensors
+from hpcddp.workloads.llm.heads import head_paths
 from hpcddp.workloads.llm.lora_targets import linear_layers
 
 # Keys of peft's configuration, as a run's record and an adapter_config.json have them.
@@ -34,15 +35,19 @@ ROWS = "token_adapter.trainable_tokens_delta.default"
 
 
 def add_lora(model: Any, settings: Settings) -> Any:
-    """Freeze `model` and wrap it. Settings without targets leave the choice to peft."""
+    """Freeze `model`, all but a classifier's head, and wrap it. Settings without targets leave the choice to peft."""
     import peft
 
     if not settings.get("target_modules") and not settings.get("target_parameters"):
         choices = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
         settings = settings | {"target_modules": choices.get(model.config.model_type, "all-linear")}
     transposed = any(not isinstance(layer, torch.nn.Linear) for layer in linear_layers(model).values())
-    config = peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=transposed, **json.loads(json.dumps(settings)))
+    head = {path: model.get_submodule(path) for path in head_paths(model)}
+    task = {"task_type": "SEQ_CLS", "modules_to_save": list(head)} if head else {"task_type": "CAUSAL_LM"}
+    config = peft.LoraConfig(fan_in_fan_out=transposed, **json.loads(json.dumps(settings | task)))
     adapted = peft.get_peft_model(model, config)
+    for path, module in head.items():  # peft would train a copy of it, under other names
+        model.set_submodule(path, module.float().requires_grad_())
     for module in adapted.modules():
         if isinstance(module, peft.tuners.trainable_tokens.TrainableTokensLayer):
             module.trainable_tokens_original.clear()  # only unmerging needs these, and a split model lacks their values

@@ -27,7 +27,7 @@ class RecordMasks:
     """
 
     windows: dict[str, int | None]
-    """How far back each type of layer sees; None for no limit."""
+    """How far back each type of layer sees; None for no limit. It is empty for a model that makes its own masks."""
 
     @classmethod
     def of(cls, config: Any, context: int) -> "RecordMasks":
@@ -41,7 +41,7 @@ class RecordMasks:
 
     def added_to(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The keywords of a row or of a batch, with masks. Those that have some, or no positions, stay as they are."""
-        if "attention_mask" in inputs or "position_ids" not in inputs:
+        if "attention_mask" in inputs or "position_ids" not in inputs or not self.windows:
             return dict(inputs)
         masks = {window: mask_of(inputs["position_ids"], window) for window in set(self.windows.values())}
         by_type = {name: masks[window] for name, window in self.windows.items()}
@@ -49,9 +49,13 @@ class RecordMasks:
 
 
 def mask_of(positions: Tensor, window: int | None) -> Tensor:
-    """A mask that is added to the scores, which is a form that both eager attention and SDPA take."""
-    hidden = hidden_keys(first_keys(positions, window))
-    return torch.zeros(hidden.shape, device=positions.device).masked_fill_(hidden, _BLOCKED).unsqueeze(-3)
+    """The mask under which a token sees those before it in its record, up to the window."""
+    return as_added_mask(hidden_keys(first_keys(positions, window)))
+
+
+def as_added_mask(hidden: Tensor) -> Tensor:
+    """Hides these keys by a mask that is added to the scores, a form that both eager attention and SDPA take."""
+    return torch.zeros(hidden.shape, device=hidden.device).masked_fill_(hidden, _BLOCKED).unsqueeze(-3)
 
 
 @dataclass(frozen=True)

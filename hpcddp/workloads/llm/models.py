@@ -14,6 +14,7 @@ from hpcddp.workloads.llm import adapters
 from hpcddp.workloads.llm.data import LlmData
 from hpcddp.workloads.llm.embeddings import grow_vocabulary, token_layers, untrained_rows, with_vocabulary
 from hpcddp.workloads.llm.file_names import FileNames
+from hpcddp.workloads.llm.heads import auto_class
 from hpcddp.workloads.llm.lora_targets import also_matching, choose_targets
 
 _PRECISION = Precision()  # no value of --precision changes how the weights are stored
@@ -58,9 +59,7 @@ def reads_records(llm: LlmData) -> bool:
 
 
 def _from_config(config: Any) -> Any:
-    from transformers import AutoModelForCausalLM
-
-    return AutoModelForCausalLM.from_config(config, dtype=_PRECISION.stored, trust_remote_code=False)
+    return auto_class(config).from_config(config, dtype=_PRECISION.stored, trust_remote_code=False)
 
 
 def _pretrained(llm: LlmData) -> Any:

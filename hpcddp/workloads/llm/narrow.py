@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from hpcddp.workloads.llm.heads import auto_class
+
 _VOCABULARY = 64
 _MOST_PARAMETERS = 200_000_000
 _HEADS = ("num_attention_heads", "num_key_value_heads")
@@ -17,17 +19,15 @@ class NoCopy(Exception):
 
 def narrow_copy(config: Any, window: int) -> Any:
     """Every layer of the model, with random weights and as few of them as its family allows."""
-    from transformers import AutoModelForCausalLM
-
-    cause = "it is too large"
+    cause, kind = "it is too large", auto_class(config)
     for narrowness in ("heads and their size", "heads", "neither"):
         try:
             narrow = _narrowed(config, window, narrowness)
             with torch.device("meta"):
-                outline = AutoModelForCausalLM.from_config(copy.deepcopy(narrow), trust_remote_code=False)
+                outline = kind.from_config(copy.deepcopy(narrow), trust_remote_code=False)
             if outline.num_parameters() > _MOST_PARAMETERS:
                 continue
-            model = AutoModelForCausalLM.from_config(narrow, dtype=torch.float32, trust_remote_code=False)
+            model = kind.from_config(narrow, dtype=torch.float32, trust_remote_code=False)
             _run_both_ways(model.eval().requires_grad_(False))
             return model
         except Exception as error:  # families tie their sizes together in too many ways to foresee

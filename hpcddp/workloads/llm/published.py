@@ -7,6 +7,7 @@ import torch
 
 from hpcddp.workloads.llm.adapters import PREFIX
 from hpcddp.workloads.llm.embeddings import token_layers
+from hpcddp.workloads.llm.heads import scores_text
 
 
 def published_outline(config: Any, model: Any) -> tuple[Any, dict[str, str]]:
@@ -14,6 +15,8 @@ def published_outline(config: Any, model: Any) -> tuple[Any, dict[str, str]]:
     import transformers
 
     kind = getattr(transformers, (config.architectures or [""])[0], None)
+    if scores_text(config):
+        return None, {}
     if kind is None or type(model.config) is type(config) or kind.config_class is not type(config):
         return None, {}
     with torch.device("meta"):

@@ -14,6 +14,7 @@ import torch
 from hpcddp.errors import UsageError
 from hpcddp.storage.safetensors_header import file_tensors, files_at
 from hpcddp.storage.weights import LazyTensor, lazy_safetensors
+from hpcddp.workloads.llm.heads import is_encoder
 
 PACKAGES = ("transformers", "tokenizers", "safetensors", "datasets", "peft", "jinja2")
 CONFIG_FILES = ["config.json", "generation_config.json"]
@@ -76,7 +77,7 @@ class Repository:
         raise UsageError(message)
 
     def config(self, attention: str | None) -> Any:
-        """The configuration of a causal model that transformers itself implements."""
+        """The configuration of a decoder or an encoder that transformers itself implements."""
         import transformers
 
         folder = self._folder(CONFIG_FILES, lambda folder: (folder / "config.json").exists())
@@ -107,12 +108,14 @@ class Repository:
             raise
         except Exception as error:  # each family validates its settings in its own way
             raise UsageError(f"cannot use {folder / 'config.json'}: {error}. Correct the file.") from None
-        if config.is_encoder_decoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        encoder = is_encoder(config)
+        if config.is_encoder_decoder or not (encoder or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
             raise UsageError(f"{self.name} is of type {kind}, not a causal language model; give --base-model one.")
         if attention is not None:
             try:
                 with torch.device("meta"):
-                    transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=False)
+                    loader: Any = transformers.AutoModel if encoder else transformers.AutoModelForCausalLM
+                    loader.from_config(copy.deepcopy(config), trust_remote_code=False)
             except ValueError as error:
                 cause = str(error).partition(". ")[0]
                 raise UsageError(f"{self.name} with {attention} attention: {cause}; use --attention eager.") from None
