@@ -11,6 +11,7 @@ from hpcddp.errors import UsageError, name_some
 from hpcddp.export import lora
 from hpcddp.export.base_files import copy_base, find_base, patching
 from hpcddp.export.safetensors_file import cast, write_safetensors
+from hpcddp.export.scorer import keep_config_beside_adapter, patch_scorer
 from hpcddp.export.tokens import name_tokenizer_class, patch_tokens
 from hpcddp.launch.logs import log
 from hpcddp.storage.base_model import BaseModel
@@ -19,6 +20,7 @@ from hpcddp.tensors.host import dtype_name
 from hpcddp.workloads.llm import adapters
 from hpcddp.workloads.llm.embeddings import token_layers
 from hpcddp.workloads.llm.file_names import FileNames, Tensors
+from hpcddp.workloads.llm.heads import Scorer, in_head
 from hpcddp.workloads.llm.models import outline_of, scoring_class
 from hpcddp.workloads.llm.published import published_outline
 from hpcddp.workloads.llm.repository import Repository
@@ -36,6 +38,8 @@ def write_llm(
     """Fill the folder, and return what it holds. `OtherModel` is raised before anything is written."""
     source = find_base(base)
     config = Repository(str(source), None).config(fields.get("attention"))
+    if scorer := Scorer(**base.scorer) if base.scorer else None:
+        config = scorer.configure(config)
     size = max([config.get_text_config().vocab_size, *(token + 1 for token in base.added_tokens.values())])
     model, adapted = outline_of(config, size), None
     if settings := adapters.settings_of_run({"lora": base.lora}, fields):
@@ -48,14 +52,20 @@ def write_llm(
     names = FileNames(model, stored)
     copy_base(base, source, folder)
     new_stops = patch_tokens(base, config, folder)
+    if scorer:
+        patch_scorer(scorer, model, folder)
     if adapted is not None and not merge:
-        lora.check_frozen(base, weights, names.in_model())
+        head = in_head(model, weights)
+        lora.check_frozen(base, weights, {key: each for key, each in names.in_model().items() if key not in head})
         # An adapter names the commit that it was trained on, since a branch may move.
         named = adapted.peft_config["default"]
         named.base_model_name_or_path, named.revision = base.name if base.commit else str(source), base.commit
-        lora.write_adapter(adapted, trained, published_outline(config, model), dtype, folder)
+        lora.write_adapter(adapted, trained, head, published_outline(config, model), dtype, folder)
         name_tokenizer_class(folder)
-        (folder / "config.json").unlink()  # with which the folder would pass for a whole model
+        if scorer:
+            keep_config_beside_adapter(folder)
+        else:
+            (folder / "config.json").unlink()  # with which the folder would pass for a whole model
         _warn_of_adapter(base, new_stops, adapters.trained_tokens(settings or {}))
         return f"a PEFT adapter for {base.name}"
     if adapted is not None:
@@ -72,6 +82,8 @@ def write_llm(
             content.update(dict.fromkeys(content.keys() & {"vocab_size"}, size))
         _patch_config(content, model, weights, fields.get("attention"), dtype)
     loaded = {key: tensor for key, tensor in stored.items() if key not in names.unused}
+    if scorer:  # it is another class than the base model, whose names and other heads would confuse its readers
+        names = FileNames(model, {})
     _write_shards(_cast(names.in_files(weights), loaded, dtype) | names.unused, folder)
     return f"a {(content.get('architectures') or [type(model).__name__])[0]} in {dtype_name(dtype)}"
 
@@ -107,9 +119,10 @@ def _warn_of_adapter(base: BaseModel, new_stops: list[str], rows: list[int]) -> 
             "generate() or the server this folder's generation_config.json, or export with --merge."
         )
     if rows:
+        kind = "SequenceClassification" if base.scorer else "CausalLM"
         log.warning(
             f"the adapter has trained rows for the token ids {name_some(rows)}. Load it with peft's "
-            "AutoPeftModelForCausalLM, which also grows the embeddings where that is needed, or export with --merge."
+            f"AutoPeftModelFor{kind}, which also grows the embeddings where that is needed, or export with --merge."
         )
 
 

@@ -37,13 +37,22 @@ def _first_rows(tensor: LazyTensor, like: LazyTensor) -> torch.Tensor:
 
 
 def write_adapter(
-    adapted: Any, trained: Tensors, published: tuple[Any, dict[str, str]], dtype: torch.dtype, folder: Path
+    adapted: Any,
+    trained: Tensors,
+    head: Tensors,
+    published: tuple[Any, dict[str, str]],
+    dtype: torch.dtype,
+    folder: Path,
 ) -> None:
-    """`adapted` is the peft model on the meta device, and `published` what `published_outline` gives for it."""
+    """`adapted` is the peft model on the meta device, and `published` what `published_outline` gives for it.
+
+    `head` has the tensors of a classifier's head, by their plain keys.
+    """
     import peft
 
     values = {key: tensor.read() for key, tensor in trained.items()}
     state = peft.get_peft_model_state_dict(adapted, values, save_embedding_layers=False)
+    state |= {PREFIX + key: tensor.read() for key, tensor in head.items()}
     config, (whole, paths), tensors = adapted.peft_config["default"], published, {}
     for key, value in state.items():
         for name in {key, renamed(key, paths)}:  # peft only warns of keys that it misses, so each class gets its own

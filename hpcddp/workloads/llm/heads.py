@@ -1,13 +1,16 @@
 """What makes a base model a classifier or a reward model: its labels, its configuration, and its head's modules."""
 
 import copy
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import nn
 
 from hpcddp.parallel.blocks import count_parameters
 
+T = TypeVar("T")
+ADAPTERS_CONFIG = "classifier_config.json"  # in place of config.json, in the export of an adapter
 _MARK = "hpcddp_scores"  # the attribute of a configuration that `Scorer.configure` has made
 
 
@@ -62,6 +65,7 @@ def head_paths(model: Any) -> list[str]:
     return pooler + [name for name, child in model.named_children() if child is not body and count_parameters(child)]
 
 
-def is_in_head(key: str, paths: list[str]) -> bool:
-    """Whether this key of the model's `state_dict()` lies in one of `head_paths`."""
-    return key.startswith(tuple(f"{path}." for path in paths))
+def in_head(model: Any, by_key: Mapping[str, T]) -> dict[str, T]:
+    """The entries whose keys, which are as in the model's `state_dict()`, lie in one of `head_paths`."""
+    prefixes = tuple(f"{path}." for path in head_paths(model))
+    return {key: value for key, value in by_key.items() if key.startswith(prefixes)}
