@@ -43,7 +43,8 @@ def main(argv: Sequence[str]) -> int:
     llm.streaming = False  # a stream has the same records, and only so are all of them checked
     llm.refresh_data()
     for loaded in llm.loaded:
-        print(*_records(llm, loaded, own.records), *report.contents(loaded), _lengths(loaded), sep="\n", end="\n\n")
+        lines = *_records(llm, loaded, own.records), *report.contents(loaded, llm.objective), _lengths(loaded)
+        print(*lines, sep="\n", end="\n\n")
     training, held_out = llm.rows
     assert training is not None
     batch = global_batch_size(options, own.ranks)
@@ -72,7 +73,10 @@ def _records(llm: "LlmData", loaded: "Loaded", count: int) -> Iterator[str]:
             for part, sequence in enumerate(sequences, 1):
                 tokens, trained = loaded.store[sequence]
                 which = f", sequence {part} of {len(sequences)}" if len(sequences) > 1 else ""
-                yield f"{entry}, record {number}{which}: {counted(len(tokens), 'token')}, {trained.sum():,} trained"
+                which = f", {('chosen', 'rejected')[part - 1]}" if llm.reads_pairs else which
+                learned = f", {trained.sum():,} trained" if trained.any() else ""
+                learned = f", label {loaded.store.label(record)}" if llm.objective == "classify" else learned
+                yield f"{entry}, record {number}{which}: {counted(len(tokens), 'token')}{learned}"
                 yield f"  {marked_tokens(tokens, trained, llm.decode, most=len(tokens), runs=len(tokens))}\n"
 
 

@@ -58,6 +58,18 @@ class Chats:
                 whole = template.render(conversation.messages, conversation.tools)
             yield last._replace(text=whole) if whole.startswith(last.text) else last
 
+    def whole(self, conversation: Conversation, remarks: set[str]) -> Passage:
+        """The chat as a model that scores it is given it."""
+        template = self.template(conversation.settings)
+        messages = [self._cleaned(template, message, remarks) for message in conversation.messages]
+        text = template.render(messages, conversation.tools)
+        require_tools(conversation.tools, text)
+        for number, given in enumerate(messages, 1):
+            message, _ = split_reasoning(template, given)
+            message = message | {"content": template.commands.sub(" ", message["content"])}
+            require_message(message, number, text, with_reasoning=number == len(messages))
+        return Passage(text, [(0, len(text))])
+
     def _cleaned(self, template: ChatTemplate, message: Message, remarks: set[str]) -> Message:
         """The message without an end token of its own, which the template would double."""
         content, tokenizer = message["content"], template.tokenizer

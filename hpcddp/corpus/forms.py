@@ -1,6 +1,5 @@
 """What a record's columns mean. A column that would change the meaning is used, or the record is refused."""
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,12 +7,27 @@ import numpy as np
 
 from hpcddp.corpus.files import NAMING
 from hpcddp.corpus.messages import MEDIA, REASONING, is_wanted, parse_message
-from hpcddp.corpus.records import BadRecord, Completion, Conversation, Record, Text, Tokens, brief, from_json
+from hpcddp.corpus.pairs import SIDES, parse_pair
+from hpcddp.corpus.records import (
+    CHATS,
+    OF_PAIRS,
+    BadRecord,
+    Completion,
+    Conversation,
+    Labelled,
+    ObjectiveName,
+    Pair,
+    Record,
+    Text,
+    Tokens,
+    brief,
+    from_json,
+    is_message_list,
+)
 from hpcddp.corpus.tools import parse_tools
 from hpcddp.errors import UsageError, name_some
 
-_CHATS = ("messages", "conversations", "conversation")
-FORMS = ("text", *_CHATS, "prompt", "completion", "instruction", "input", "output", "input_ids")
+FORMS = ("text", *CHATS, "prompt", "completion", "instruction", "input", "output", "input_ids")
 _MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 _WEIGHTS = ("weight", "sample_weight", "loss_weight")
 # What to say of a column that the record's form has no place for.
@@ -29,19 +43,22 @@ _UNPLACED = {
     **dict.fromkeys(
         REASONING, "which belongs to no single answer of a chat; give it to its message, as reasoning_content"
     ),
-    **dict.fromkeys(("chosen", "rejected"), "which is half of a preference; name the answer to learn in --columns"),
+    **dict.fromkeys(
+        SIDES, "which is half of a pair for --objective dpo or reward; name the answer to learn in --columns"
+    ),
     **dict.fromkeys(("documents", "enable_thinking"), "which is a template's; put it into chat_template_kwargs"),
     "context": "without which the answer may make no sense; give it as Alpaca's input, with --columns input=context",
-    "label": "but every record is learned as a good example; keep only those that are",
+    "label": "which only --objective classify reads; use that, or keep only the good examples",
 }
 KNOWN = (*_UNPLACED, *_WEIGHTS)
-_MESSAGE_LIST = re.compile(r'\s*\[\s*\{.*"(role|from)"\s*:.*\}\s*\]\s*', re.DOTALL)
+_EMPTY: tuple[object, ...] = (None, "", [], {}, "[]", "{}")  # a table has each column in each row, so these mean absent
 
 
 class Columns:
     """`--columns`: which of a file's columns stands for which of hpcddp's, and which are to be left alone."""
 
-    def __init__(self, option: str | None) -> None:
+    def __init__(self, option: str | None, objective: ObjectiveName = "sft") -> None:
+        self.objective = objective
         self.sources: dict[str, str] = {}
         for pair in option.split(",") if option is not None else ():
             name, equals, source = (part.strip().lower() for part in pair.partition("="))
@@ -52,9 +69,9 @@ class Columns:
                 )
             self.sources[name] = source
         self.wanted = {*KNOWN, *self.sources.values()}
-        self.forms = [name for name in (self.sources.get(form, form) for form in FORMS) if name]
+        self.forms = [name for name in (self.sources.get(form, form) for form in (*FORMS, *SIDES)) if name]
 
-    def parse(self, raw: Any, remarks: set[str]) -> Record:
+    def parse(self, raw: Any, remarks: set[str]) -> Record | Pair | Labelled:
         """The record that a file's value is. What its author may not have meant is added to `remarks`."""
         if not isinstance(raw, dict):
             raise BadRecord(f'the record is {brief(raw)}; write an object, such as {{"text": "..."}}')
@@ -63,17 +80,39 @@ class Columns:
         renamed = {name: given[source] for name, source in self.sources.items() if source in given}
         dropped = {*self.sources.values(), *(name for name, source in self.sources.items() if not source)}
         named = {name: value for name, value in given.items() if name not in dropped} | renamed
-        # A table has every column in every row, so null and empty mean absent.
-        left = {name: named[name] for name in KNOWN if named.get(name) not in (None, "", [], {}, "[]", "{}")}
+        if self.objective == "sft":
+            return self._parse(named, set(renamed), remarks)
+        is_pair, has_label = all(named.get(side) is not None for side in SIDES), named.get("label") not in _EMPTY
+        if self.objective in OF_PAIRS and is_pair:
+            return parse_pair(named, lambda columns: self._parse(columns, set(), remarks), remarks)
+        if self.objective == "classify" and has_label:
+            label = named.pop("label")
+            return Labelled(self._parse(named, set(renamed), remarks), label)
+        fits = "dpo or reward" if is_pair else "classify" if has_label else "sft"
+        needs, naming = ("label", "label=COLUMN")
+        if self.objective in OF_PAIRS:
+            needs, naming = "chosen and rejected", "chosen=COLUMN,rejected=COLUMN"
+        held = name_some([name for name, value in named.items() if value not in _EMPTY]) or "nothing"
+        raise BadRecord(
+            f"--objective {self.objective} needs {needs}, and the record has {held}; use --objective {fits}, or add "
+            f"--columns {naming}"
+        )
+
+    def _parse(self, named: dict[str, Any], renamed: set[str], remarks: set[str]) -> Record:
+        left = {name: named[name] for name in KNOWN if named.get(name) not in _EMPTY}
         wanted = all([is_wanted(left.pop(name), name) for name in _WEIGHTS if name in left])
-        preferred = renamed.keys() & left.keys() & set(FORMS)
+        preferred = renamed & left.keys() & set(FORMS)
         record = _take_form(left, named, preferred)
+        if isinstance(record, Conversation) and not record.answered and self.objective != "classify":
+            raise BadRecord(
+                "no message has the role assistant, so there is nothing to learn; add one or remove the record"
+            )
         # Whoever names one form in --columns has chosen it over the others.
-        overruled = FORMS if preferred == {"text"} else ("text", "input_ids", *_CHATS) if preferred else ()
+        overruled = FORMS if preferred == {"text"} else ("text", "input_ids", *CHATS) if preferred else ()
         for name, value in left.items():
             if name not in overruled:
                 _account_for(name, value, record, remarks, whole_form={"prompt", "completion"} <= left.keys())
-        if isinstance(record, Completion) and not record.completion.strip():
+        if isinstance(record, Completion) and self.objective == "sft" and not record.completion.strip():
             remarks.add("a completion is empty, which teaches the model to say nothing")
         return record if wanted else Text("")
 
@@ -83,13 +122,14 @@ def _take_form(left: dict[str, Any], named: dict[str, Any], preferred: set[str])
     present = preferred or left.keys()
     if "input_ids" in present:
         return _tokens(left)
-    for name in _CHATS:
+    for name in CHATS:
         if name in present:
             return _conversation(from_json(left.pop(name), list, name), 0, left)
     if {"chosen", "rejected"} <= left.keys() and "completion" not in left:
         raise BadRecord(
-            "the record is a preference, with chosen and rejected; to learn the better answer, add --columns "
-            "completion=chosen,rejected= (or messages=chosen,rejected= if chosen is the whole chat)"
+            "the record is a preference, with chosen and rejected; add --objective dpo or --objective reward. To learn "
+            "the better answer alone, add --columns completion=chosen,rejected= (or messages=chosen,rejected= if "
+            "chosen is the whole chat)"
         )
     if "completion" in present or ("prompt" in present and ("text" not in left or "prompt" in preferred)):
         left.pop("prompt", None), left.pop("completion", None)
@@ -133,19 +173,15 @@ def _texts(record: Record) -> Iterator[str]:
 def _completion(named: dict[str, Any], left: dict[str, Any]) -> Record:
     """A prompt and its completion are a chat if either is a list of messages, which a CSV cell holds as JSON."""
     prompt, completion = named.get("prompt"), named.get("completion")
-    if not (_is_message_list(prompt) or isinstance(completion, list)):
+    if not (is_message_list(prompt) or isinstance(completion, list)):
         return Completion(_string(named, "prompt"), _string(named, "completion"))
     earlier, later = (
         from_json(named[name], list, name)
-        if _is_message_list(named.get(name))
+        if is_message_list(named.get(name))
         else [{"role": role, "content": _string(named, name)}]
         for name, role in (("prompt", "user"), ("completion", "assistant"))
     )
     return _conversation(earlier + later, len(earlier), left)
-
-
-def _is_message_list(value: Any) -> bool:
-    return isinstance(value, list) or (isinstance(value, str) and bool(_MESSAGE_LIST.fullmatch(value)))
 
 
 def _alpaca(named: dict[str, Any], left: dict[str, Any]) -> Conversation:
@@ -166,8 +202,7 @@ def _conversation(given: list[Any], first_trained: int, left: dict[str, Any]) ->
     tools = parse_tools(left.pop("tools", None) or left.pop("functions", []))
     settings = from_json(left.pop("chat_template_kwargs", {}), dict, "chat_template_kwargs")
     parsed = [parse_message(message, number, tools) for number, message in enumerate(given, 1)]
-    if all(message["role"] != "assistant" for message, _ in parsed[first_trained:]):
-        raise BadRecord("no message has the role assistant, so there is nothing to learn; add one or remove the record")
+    answered = any(message["role"] == "assistant" for message, _ in parsed[first_trained:])
     messages = [message for message, _ in parsed]
     trained = [index for index, (_, wanted) in enumerate(parsed) if wanted and index >= first_trained]
     answers = [message for message in messages if message["role"] == "assistant"]
@@ -180,11 +215,11 @@ def _conversation(given: list[Any], first_trained: int, left: dict[str, Any]) ->
         if name in left:
             system = {"role": "system", "content": _string(left, name)}
             del left[name]
-            if messages[0]["role"] != "system":
+            if not messages or messages[0]["role"] != "system":
                 messages, trained = [system, *messages], [index + 1 for index in trained]
             elif messages[0]["content"].strip() != system["content"].strip():
                 raise BadRecord(f"the record has {name}, and another system message too; keep one")
-    return Conversation(messages, trained, tools or None, dict(settings))
+    return Conversation(messages, trained, tools or None, dict(settings), answered)
 
 
 def _tokens(left: dict[str, Any]) -> Tokens:

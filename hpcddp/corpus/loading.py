@@ -14,7 +14,10 @@ import numpy as np
 
 from hpcddp.corpus.files import read_records
 from hpcddp.corpus.forms import Columns
+from hpcddp.corpus.judged import Judged
+from hpcddp.corpus.labels import write_labels
 from hpcddp.corpus.mixture import passes_of, repeated
+from hpcddp.corpus.records import OF_PAIRS
 from hpcddp.corpus.tally import Tally
 from hpcddp.corpus.tokenizing import Tokenizing
 from hpcddp.data import packing, token_shards, token_store
@@ -123,10 +126,18 @@ class Corpus:
 
     @cached_property
     def tokenizing(self) -> Tokenizing:
-        return Tokenizing(self.tokenizer(), self.name, self.vocabulary, self.context, self.columns)
+        kind = Tokenizing if self.columns.objective == "sft" else Judged
+        return kind(self.tokenizer(), self.name, self.vocabulary, self.context, self.columns)
 
     def _store(self, names: str, flag: str, paths: list[Path]) -> TokenStore:
         key: list[object] = [self._code, self.vocabulary, self.context, self.token_dtype, self.columns.sources]
+        objective = self.columns.objective
+        for path in (path for path in paths if objective != "sft" and not has_records(path)):
+            raise UsageError(
+                f"{path} is one stream of text or tokens, which only --objective sft learns; give --objective "
+                f"{objective} records in JSON, CSV or Parquet."
+            )
+        key += [objective]
         key += [[kind_of(path), ".tsv" in path.name.lower()] for path in paths]
         others = [] if all(map(is_shard, paths)) else self.tokenizer_files()
         if others:
@@ -143,8 +154,9 @@ class Corpus:
                     f"that are not used are {unused}."
                 )
         if not len(store) and tally.cut_away:
+            lack = "fits in" if objective == "reward" else "has a token to learn among its first"
             raise UsageError(
-                f"no record of {names} has a token to learn among its first {self.context}; raise --context. The "
+                f"no record of {names} {lack} {self.context}; raise --context. The "
                 f"longest has about {tally.longest:,} tokens."
             )
         if not len(store):
@@ -172,7 +184,11 @@ class Corpus:
                         log.info(f"tokenized {sum(tally.kinds.values()):,} records, and now those of {path}")
                         reported = time.monotonic()
                 writer.end_file()
-            writer.finish(tally=asdict(tally))
+            classes = None
+            if self.columns.objective == "classify":
+                classes = write_labels(folder, self.tokenizing.labels, name_some(paths))
+                self.tokenizing.labels.clear()
+            writer.finish(tally=asdict(tally), classes=classes)
 
     def _rows(self, store: TokenStore, split: Splits, held_out: bool) -> Rows:
         count, step = split.held if held_out else split.rows - split.held, packing.RECORDS_AT_ONCE
@@ -184,8 +200,10 @@ class Corpus:
 
     def _packed(self, store: TokenStore, split: Splits, which: object, blocks: Iterable[np.ndarray]) -> Rows:
         key = [store.folder.name, [[part.rows, part.held] for part in split.parts], which, self.pack]
-        folder = cached("rows", key, lambda folder: write_rows(folder, store, blocks, self.context, self.pack))
-        return Rows(store, folder, self.context)
+        together = 2 if self.columns.objective in OF_PAIRS else 1
+        length = together * self.context
+        folder = cached("rows", key, lambda folder: write_rows(folder, store, blocks, length, self.pack, together))
+        return Rows(store, folder, length)
 
 
 def _records_of(sources: Sources, files: list[Path], store: TokenStore) -> dict[str, np.ndarray]:

@@ -1,12 +1,18 @@
 """The kinds of record that every form of data becomes."""
 
 import json
+import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 Message = dict[str, Any]
+Label = str | float  # a class's name, or a number
+ObjectiveName = Literal["sft", "dpo", "reward", "classify"]
+OF_PAIRS = ("dpo", "reward")
+CHATS = ("messages", "conversations", "conversation")
+_MESSAGE_LIST = re.compile(r'\s*\[\s*\{.*"(role|from)"\s*:.*\}\s*\]\s*', re.DOTALL)
 CUT = "cut"  # the remark on a record of which something to learn lies past the context
 
 
@@ -34,6 +40,8 @@ class Conversation:
     tools: list[Any] | None = None
     settings: dict[str, Any] = field(default_factory=dict)
     """Variables for the chat template."""
+    answered: bool = True
+    """Whether the assistant speaks after the prompt."""
 
 
 @dataclass
@@ -43,6 +51,23 @@ class Tokens:
 
 
 Record = Text | Completion | Conversation | Tokens
+
+
+@dataclass
+class Pair:
+    chosen: Record
+    rejected: Record
+
+
+@dataclass
+class Labelled:
+    record: Record
+    label: Any
+
+
+def is_message_list(value: Any) -> bool:
+    """Whether the value is a list, or a CSV cell that holds messages as JSON."""
+    return isinstance(value, list) or (isinstance(value, str) and bool(_MESSAGE_LIST.fullmatch(value)))
 
 
 def brief(value: Any) -> str:

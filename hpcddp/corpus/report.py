@@ -7,22 +7,33 @@ from pathlib import Path
 import numpy as np
 
 from hpcddp.corpus.loading import Loaded
+from hpcddp.corpus.records import ObjectiveName
 from hpcddp.corpus.tally import Tally
 from hpcddp.data.packing import Rows
 from hpcddp.errors import counted, name_some
 
 CLAIM = "every part reaches the tokens, and the assistant's are trained through a token that the model stops at"
+_CLAIMS = {
+    "sft": CLAIM,
+    "dpo": "every part reaches the tokens, and both answers are compared from where the prompt ends",
+    "reward": "every part of both sides reaches the tokens that are scored",
+    "classify": "every part reaches the tokens that are scored, and there is a label",
+}
 
 
-def contents(loaded: Loaded) -> Iterator[str]:
+def contents(loaded: Loaded, objective: ObjectiveName) -> Iterator[str]:
     """What the files held."""
     summary, tally = loaded.store.summary, loaded.tally
     kinds = ", ".join(counted(count, kind) for kind, count in tally.kinds.items())
-    yield (
-        f"{loaded.names}: {kinds}; {summary['tokens']:,} tokens, {summary['trained']:,} of them trained on; cached in "
-        f"{loaded.store.folder}"
-    )
-    if summary["sequences"] > len(loaded.store):
+    trained = f", {summary['trained']:,} of them trained on" if summary["trained"] else ""
+    yield f"{loaded.names}: {kinds}; {summary['tokens']:,} tokens{trained}; cached in {loaded.store.folder}"
+    if objective == "classify":
+        classes = summary["classes"]
+        labels = (
+            "numbers, to be fitted by least squares" if classes is None else f"the classes {name_some(classes, 12)}"
+        )
+        yield f"{loaded.names}: the labels are {labels}"
+    if objective == "sft" and summary["sequences"] > len(loaded.store):
         yield (
             f"{loaded.names}: the records make {summary['sequences']:,} sequences, so that each turn follows the "
             "prompt that it has in use"
@@ -34,14 +45,20 @@ def contents(loaded: Loaded) -> Iterator[str]:
         yield f"--mix: an epoch goes over {entry} {'once' if passes == 1 else f'{passes:,.2f} times'}"
 
 
-def warnings(names: str, files: Sequence[Path], tally: Tally, context: int) -> Iterator[str]:
+def warnings(
+    names: str, files: Sequence[Path], tally: Tally, context: int, objective: ObjectiveName = "sft"
+) -> Iterator[str]:
     """What is not learned as it was written, but may well be meant."""
-    if tally.cut:
-        left_out = f", and {tally.cut_away:,} of them left out for want of a token to learn" if tally.cut_away else ""
+    longest = f"The longest has about {max(tally.longest, context + 1):,} tokens or more."
+    if tally.cut and objective == "reward":
         yield (
-            f"{names}: {counted(tally.cut, 'record')} cut to --context {context}{left_out}. A turn that is cut learns "
-            f"no end. The longest has about {max(tally.longest, context + 1):,} tokens or more."
+            f"{names}: {counted(tally.cut, 'pair')} left out, since a side is longer than --context {context} and its "
+            f"score is read at its end. {longest}"
         )
+    elif tally.cut:
+        left_out = f", and {tally.cut_away:,} of them left out for want of a token to learn" if tally.cut_away else ""
+        no_end = " A turn that is cut learns no end." if objective == "sft" else ""
+        yield f"{names}: {counted(tally.cut, 'record')} cut to --context {context}{left_out}.{no_end} {longest}"
     if tally.empty:
         yield f"{names}: {counted(tally.empty, 'record')} with nothing to learn left out."
     for remark, (count, file, place) in tally.remarks.items():
@@ -56,7 +73,9 @@ def rows_line(label: str, rows: Rows) -> str:
     return f"{label}: {records} in {samples} of {rows.context:,} tokens, {share:.0%} full"
 
 
-def verdict(tallies: Sequence[Tally], streamed: bool, context: int) -> tuple[str | None, list[str]]:
+def verdict(
+    tallies: Sequence[Tally], streamed: bool, context: int, objective: ObjectiveName
+) -> tuple[str | None, list[str]]:
     """What the `data` check has shown, or None if it had no text to look at; and what it has not compared."""
     kinds = [pair for tally in tallies for pair in tally.kinds.items()]
     records = sum(count for kind, count in kinds if kind not in ("window", "tokenized record"))
@@ -72,7 +91,7 @@ def verdict(tallies: Sequence[Tally], streamed: bool, context: int) -> tuple[str
             *left_out,
             "records that the stream has not reached",
         ]
-    return f"in {counted(records, 'record')}, {CLAIM}" if records else None, left_out
+    return f"in {counted(records, 'record')}, {_CLAIMS[objective]}" if records else None, left_out
 
 
 def marked_tokens(

@@ -12,9 +12,23 @@ import numpy as np
 from hpcddp.corpus.chat import Chats, Passage
 from hpcddp.corpus.encoding import Encoded, Encoder
 from hpcddp.corpus.forms import Columns
-from hpcddp.corpus.records import CUT, BadRecord, Completion, Conversation, Record, Text, Tokens
+from hpcddp.corpus.labels import parse_label
+from hpcddp.corpus.records import (
+    CUT,
+    OF_PAIRS,
+    BadRecord,
+    Completion,
+    Conversation,
+    Label,
+    Labelled,
+    Pair,
+    Record,
+    Text,
+    Tokens,
+)
 from hpcddp.corpus.refusals import Refusals
 from hpcddp.corpus.tally import Tally
+from hpcddp.data.file_lists import kind_of
 from hpcddp.data.text_files import open_text
 from hpcddp.errors import UsageError
 
@@ -27,18 +41,19 @@ _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(eq=False)
-class _Source:
+class Source:
     """The record that some sequences come from."""
 
     place: str
     kind: str = ""
+    label: Label | None = None
     remarks: set[str] = field(default_factory=set)
 
 
-class _Draft(NamedTuple):
+class Draft(NamedTuple):
     """A sequence before it is cut to the context."""
 
-    source: _Source
+    source: Source
     tokens: np.ndarray
     trained: np.ndarray
     length: int  # which is more than that of `tokens`, if only the text's beginning was tokenized
@@ -50,7 +65,9 @@ class Tokenizing:
 
     def __init__(self, tokenizer: Any, name: str, vocabulary: int, context: int, columns: Columns) -> None:
         self._tokenizer, self._name, self._vocabulary, self._context = tokenizer, name, vocabulary, context
-        self._columns = columns
+        self._columns, self._objective = columns, columns.objective
+        self.labels: list[Label] = []
+        """Of the records that `sequences` has given."""
         self._encoder = Encoder(tokenizer, context)
         self.chats = Chats(tokenizer, self._encoder.overflows)
 
@@ -61,26 +78,34 @@ class Tokenizing:
 
         `raw` is what `read_records` gives for `path`, which is number `file` in `tally`.
         """
-        context, is_added = self._context, self._encoder.is_added
-        for source, drafts in itertools.groupby(self._drafts(path, raw, tally), lambda draft: draft.source):
-            kept = False
-            for _, tokens, trained, length, stops in drafts:
-                tally.longest = max(tally.longest, length)
-                if trained[context:].any() or length > len(tokens):
-                    source.remarks.add(CUT)
-                tokens, trained = tokens[:context], trained[:context] & (np.arange(min(len(tokens), context)) > 0)
-                if trained.any():
-                    targets = tokens[trained & (tokens < len(is_added))]
-                    tally.note_tokens(stops, set(targets[is_added[targets]].tolist()))
-                    yield tokens, trained, not kept
-                    kept = True
+        is_added, noun = self._encoder.is_added, "pair" if self._objective in OF_PAIRS else "record"
+        for source, group in itertools.groupby(self._drafts(path, raw, tally), lambda draft: draft.source):
+            drafts = list(group)
+            tally.longest = max(tally.longest, *(draft.length for draft in drafts))
+            drafts = self._fitted(source, drafts)
+            for number, (_, tokens, trained, _, stops) in enumerate(drafts):
+                targets = tokens[trained & (tokens < len(is_added))]
+                tally.note_tokens(stops, set(targets[is_added[targets]].tolist()))
+                yield tokens, trained, number == 0
+            kept = bool(drafts)
+            self.labels += [source.label] if kept and source.label is not None else []
             cut = CUT in source.remarks
-            tally.count(f"{source.kind} record", kept)
+            tally.count(f"{source.kind} {noun}", kept)
             tally.cut += cut
             tally.cut_away += cut and not kept
             tally.empty += not cut and not kept
             for remark in sorted(source.remarks - {CUT}):
                 tally.remark(remark, file, source.place)
+
+    def _fitted(self, source: Source, drafts: list[Draft]) -> list[Draft]:
+        """A record's sequences cut to the context, but for those that then have nothing to learn."""
+        context, fitted = self._context, []
+        for draft in drafts:
+            if draft.trained[context:].any() or draft.length > len(draft.tokens):
+                source.remarks.add(CUT)
+            trained = draft.trained[:context] & (np.arange(min(len(draft.tokens), context)) > 0)
+            fitted += [draft._replace(tokens=draft.tokens[:context], trained=trained)] if trained.any() else []
+        return fitted
 
     def text_blocks(self, path: Path) -> Iterator[np.ndarray]:
         """The tokens of a text file of any size."""
@@ -104,16 +129,16 @@ class Tokenizing:
                 earlier, block = block[-TEXT_MARGIN:], following
         yield np.array(self._encoder.closing, np.int64)
 
-    def _drafts(self, path: Path, raw: Iterable[tuple[str, Any]], tally: Tally) -> Iterator[_Draft]:
+    def _drafts(self, path: Path, raw: Iterable[tuple[str, Any]], tally: Tally) -> Iterator[Draft]:
         """Texts go to the tokenizer in batches, which it shares among the cores."""
         refusals = Refusals(path)
-        written = self._written(raw, tally, refusals)
+        written = self._written(raw, tally, refusals, kind_of(path) == "csv")
         while batch := _take(written):
             found = iter(self._encoder.beginnings([each.text for _, each in batch if isinstance(each, Passage)]))
             for source, each in batch:
                 with refusals.noting(source.place):
                     if isinstance(each, Tokens):
-                        drafts = [_Draft(source, each.tokens, each.trained, len(each.tokens), set())]
+                        drafts = [Draft(source, each.tokens, each.trained, len(each.tokens), set())]
                     else:
                         drafts = list(self._marked(source, each, next(found)))
                     for draft in drafts:
@@ -123,25 +148,31 @@ class Tokenizing:
         refusals.raise_any()
 
     def _written(
-        self, raw: Iterable[tuple[str, Any]], tally: Tally, refusals: Refusals
-    ) -> Iterator[tuple[_Source, Passage | Tokens]]:
+        self, raw: Iterable[tuple[str, Any]], tally: Tally, refusals: Refusals, has_cells: bool
+    ) -> Iterator[tuple[Source, Passage | Tokens]]:
         """Each record's texts. One with nothing to learn gives an empty text, so that it is counted."""
         for place, value in raw:
-            source = _Source(place)
+            source = Source(place)
             refusals.count_record()
             with refusals.noting(place):
-                record = self._columns.parse(value, source.remarks)
-                source.kind = _KINDS[type(record)]
-                self._note_columns(value, record, tally)
-                if isinstance(record, Tokens):
-                    yield source, record
-                    continue
-                passages = iter(self._passages(record, source.remarks))
-                for passage in itertools.chain([next(passages, Passage("", []))], passages):
-                    if not passage.text.isascii() and (half := _HALF_CHARACTER.search(passage.text)):
-                        near = passage.text[max(0, half.start() - 20) : half.end()]
-                        raise BadRecord(f"it has {near!a}, which ends in half a character; complete or remove that")
-                    yield source, passage
+                parsed = self._columns.parse(value, source.remarks)
+                if isinstance(parsed, Labelled):
+                    source.label, parsed = parse_label(parsed.label, has_cells), parsed.record
+                for record in (parsed.chosen, parsed.rejected) if isinstance(parsed, Pair) else (parsed,):
+                    source.kind = _KINDS[type(record)]
+                    self._note_columns(value, record, tally)
+                    yield from ((source, each) for each in self._texts(record, source.remarks))
+
+    def _texts(self, record: Record, remarks: set[str]) -> Iterator[Passage | Tokens]:
+        if isinstance(record, Tokens):
+            yield record
+            return
+        passages = iter(self._passages(record, remarks))
+        for passage in itertools.chain([next(passages, Passage("", []))], passages):
+            if not passage.text.isascii() and (half := _HALF_CHARACTER.search(passage.text)):
+                near = passage.text[max(0, half.start() - 20) : half.end()]
+                raise BadRecord(f"it has {near!a}, which ends in half a character; complete or remove that")
+            yield passage
 
     def _note_columns(self, value: dict[str, Any], record: Record, tally: Tally) -> None:
         names = {name.strip().lower(): name for name in value if name}
@@ -159,18 +190,21 @@ class Tokenizing:
 
     def _passages(self, record: Text | Completion | Conversation, remarks: set[str]) -> Iterable[Passage]:
         if isinstance(record, Conversation):
-            if not self._tokenizer.chat_template:
-                raise BadRecord(
-                    f"the record is a chat, but {self._name} has no chat template; use the model's instruction-tuned "
-                    "version, give --chat-template FILE.jinja, or write the records as prompt and completion"
-                )
-            return self.chats.passages(record, remarks)
+            return self._chats_for_record().passages(record, remarks)
         prompt, text = (
             ("", record.text) if isinstance(record, Text) else (record.prompt, record.prompt + record.completion)
         )
         return [Passage(text, [(len(prompt), len(text))] if text else [])]
 
-    def _marked(self, source: _Source, passage: Passage, encoded: Encoded) -> Iterator[_Draft]:
+    def _chats_for_record(self) -> Chats:
+        if not self._tokenizer.chat_template:
+            raise BadRecord(
+                f"the record is a chat, but {self._name} has no chat template; use the model's instruction-tuned "
+                "version, give --chat-template FILE.jinja, or write the records as prompt and completion"
+            )
+        return self.chats
+
+    def _marked(self, source: Source, passage: Passage, encoded: Encoded) -> Iterator[Draft]:
         """The passage's sequence, and one more for each turn whose prompt has other tokens when it stands alone."""
         self._encoder.require_faithful(encoded)
         text, tokens = encoded.text, encoded.tokens
@@ -193,16 +227,16 @@ class Tokenizing:
             yield (
                 self._ended(source, tokens, trained, lost, stops)
                 if passage.spans
-                else _Draft(source, tokens, trained, 0, set())
+                else Draft(source, tokens, trained, 0, set())
             )
 
-    def _ended(self, source: _Source, tokens: np.ndarray, trained: np.ndarray, beyond: int, stops: set[int]) -> _Draft:
+    def _ended(self, source: Source, tokens: np.ndarray, trained: np.ndarray, beyond: int, stops: set[int]) -> Draft:
         """A chat's template has written its start and end tokens. Other records get those that they lack."""
         if source.kind == "chat":
             for token in stops:
                 if not self._encoder.is_added[token]:
                     raise BadRecord("a turn does not end in a token of its own; give another --chat-template")
-            return _Draft(source, tokens, trained, len(tokens) + beyond, stops)
+            return Draft(source, tokens, trained, len(tokens) + beyond, stops)
         end = self._tokenizer.eos_token_id
         if end is None:
             raise UsageError(f"the tokenizer of {self._name} has no end token; set eos_token in tokenizer_config.json.")
@@ -213,7 +247,7 @@ class Tokenizing:
             closing = []
         tokens = np.concatenate([opening, tokens, closing]).astype(np.int64)
         trained = np.concatenate([np.zeros(len(opening), bool), trained, np.ones(len(closing), bool)])
-        return _Draft(source, tokens, trained, len(tokens) + beyond, {end})
+        return Draft(source, tokens, trained, len(tokens) + beyond, {end})
 
     def _missing_opening(self, tokens: np.ndarray) -> list[int]:
         opening = self._encoder.opening
@@ -226,7 +260,7 @@ class Tokenizing:
                 f"{self._name}; use the model's own tokenizer, or name new tokens in --add-tokens"
             )
 
-    def _require_single_ends(self, draft: _Draft) -> None:
+    def _require_single_ends(self, draft: Draft) -> None:
         start, ends = self._tokenizer.bos_token_id, {self._tokenizer.eos_token_id, *draft.stops}
         last = draft.tokens[np.flatnonzero(draft.trained)[-1:].sum() - 1 :][:2].tolist()
         doubled = [start] if draft.tokens[:2].tolist() == [start, start] else []
@@ -238,7 +272,7 @@ class Tokenizing:
             draft.source.remarks.add(f"{twice}, as when a chat's text is tokenized with add_special_tokens")
 
 
-def _take(written: Iterator[tuple[_Source, Passage | Tokens]]) -> list[tuple[_Source, Passage | Tokens]]:
+def _take(written: Iterator[tuple[Source, Passage | Tokens]]) -> list[tuple[Source, Passage | Tokens]]:
     """The next batch, whose size in memory does not depend on the records' lengths."""
     batch, size = [], 0
     for source, each in written:

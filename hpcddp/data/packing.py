@@ -30,19 +30,21 @@ def best_fit(lengths: Sequence[int], context: int) -> list[list[int]]:
     return sorted(map(sorted, rows))
 
 
-def write_rows(folder: Path, store: TokenStore, blocks: Iterable[np.ndarray], context: int, pack: bool) -> None:
-    """Fills a folder that `Rows` reads. Each block of records is packed on its own."""
+def write_rows(
+    folder: Path, store: TokenStore, blocks: Iterable[np.ndarray], context: int, pack: bool, together: int = 1
+) -> None:
+    """Fills a folder that `Rows` reads. Each block of records is packed on its own, `together` sequences at a time."""
     counts = {"rows": 0, "records": 0, "sequences": 0, "tokens": 0}
     with open(folder / "records", "wb") as order, open(folder / "ends", "wb") as ends:
         for records in blocks:
-            block = store.sequences_of(records)
-            lengths = store.lengths(block).tolist()
+            block = store.sequences_of(records).reshape(-1, together)
+            lengths = store.lengths(block).sum(1).tolist()
             rows = best_fit(lengths, context) if pack else [[index] for index in range(len(block))]
             order.write(block[list(itertools.chain(*rows))].tobytes())
-            ends.write((counts["sequences"] + np.cumsum(list(map(len, rows)), dtype=np.int64)).tobytes())
+            ends.write((counts["sequences"] + together * np.cumsum(list(map(len, rows)), dtype=np.int64)).tobytes())
             counts["rows"] += len(rows)
             counts["records"] += len(records)
-            counts["sequences"] += len(block)
+            counts["sequences"] += block.size
             counts["tokens"] += sum(lengths)
     (folder / "summary.json").write_text(json.dumps(counts))
 
@@ -62,9 +64,13 @@ class Rows:
 
     def records(self, index: int) -> list[tuple[np.ndarray, np.ndarray]]:
         """The tokens of each sequence in a row, and which of them are trained on."""
+        return [self.store[sequence] for sequence in self.sequences(index)]
+
+    def sequences(self, index: int) -> list[int]:
+        """The numbers in the store of a row's sequences."""
         index = range(len(self))[index]
         order, ends = self._maps
-        return [self.store[record] for record in order[ends[index - 1] if index else 0 : ends[index]].tolist()]
+        return list(order[ends[index - 1] if index else 0 : ends[index]].tolist())
 
     @cached_property
     def _maps(self) -> list[np.ndarray]:

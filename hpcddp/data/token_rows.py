@@ -1,6 +1,6 @@
 """Rows of records as a language model's samples: tokens, their positions, and the next token as the target."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from hpcddp.data.packing import Rows
 
 IGNORED = -100  # the target that cross_entropy skips
 Record = tuple[np.ndarray, np.ndarray]  # its tokens, and which of them are trained
-Sample = tuple[dict[str, Any], Tensor]
+Sample = tuple[dict[str, Any], Any]  # the target is the next tokens, or what `with_sequences` makes of them
 
 
 def make_row(records: Iterable[Record], context: int) -> Sample:
@@ -32,18 +32,52 @@ def make_row(records: Iterable[Record], context: int) -> Sample:
     return {"input_ids": torch.from_numpy(row), "position_ids": torch.from_numpy(positions)}, torch.from_numpy(targets)
 
 
+def with_sequences(sample: Sample, records: Sequence[Record], values: Sequence[float]) -> Sample:
+    """The sample of these records for an objective that judges whole sequences, each of which has a value.
+
+    Its target has three entries for each token: `tokens`, `sequence`, which counts the row's sequences and is -1 in the
+    padding, and that sequence's `value`. A sequence with no trained token is one to score. Its `tokens` has the value,
+    cut to a whole number that is not negative, at its last token alone.
+    """
+    (inputs, tokens), lengths = sample, [len(trained) for _, trained in records]
+    for (_, trained), end, value in zip(records, np.cumsum(lengths), values):
+        if not trained.any():
+            tokens[end - 1] = int(np.clip(value, 0, 2**30))
+    padding = len(tokens) - sum(lengths)
+    sequence = np.repeat([*range(len(records)), -1], [*lengths, padding])
+    each = np.repeat(np.array([*values, 0], np.float32), [*lengths, padding])
+    return inputs, {"tokens": tokens, "sequence": torch.from_numpy(sequence), "value": torch.from_numpy(each)}
+
+
+def no_value(sequence: int) -> float:
+    """For an objective that judges whole sequences, and knows nothing of them but their tokens."""
+    return 0.0
+
+
+def tokens_of(target: Any) -> Tensor:
+    """The part of a target that is `IGNORED` wherever no prediction is read."""
+    tokens: Tensor = target["tokens"] if isinstance(target, Mapping) else target
+    return tokens
+
+
 @dataclass
 class TokenRows(Dataset[Sample]):
     """A data set of rows, of whose records `make_sample` makes a sample."""
 
     rows: Rows
     make_sample: Callable[[Iterable[Record]], Sample]
+    value_of: Callable[[int], float] | None = None
+    """For `with_sequences`, by a sequence's number in the store."""
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, index: int) -> Sample:
-        return self.make_sample(self.records(index))
+        records = self.records(index)
+        sample = self.make_sample(records)
+        if self.value_of is None:
+            return sample
+        return with_sequences(sample, records, [self.value_of(each) for each in self.rows.sequences(index)])
 
     def records(self, index: int) -> list[Record]:
         """The tokens of each record of a row, and which of them are trained on."""

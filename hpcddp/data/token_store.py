@@ -1,4 +1,4 @@
-"""Tokenized records on disk. A record is one sequence of tokens, or one for each turn of a chat."""
+"""Tokenized records on disk. A record is one sequence of tokens, one for each turn of a chat, or a pair's two."""
 
 import json
 from collections.abc import Iterable
@@ -31,7 +31,7 @@ class TokenWriter:
             file.close()
 
     def add_sequence(self, tokens: np.ndarray, trained: np.ndarray, begins_record: bool) -> None:
-        """It must fit the context, and have a trained token."""
+        """It must fit the context."""
         self._append(tokens, trained, np.array([len(tokens)]), begins_record)
 
     def add_windows(self, blocks: Iterable[np.ndarray]) -> int:
@@ -89,6 +89,11 @@ class TokenStore:
         span = slice(ends[sequence - 1] if sequence else 0, ends[sequence])
         return tokens[span].astype(np.int64), np.array(trained[span])
 
+    def label(self, record: int) -> str | float:
+        """A labelled record's class or number."""
+        classes, value = self.summary["classes"], float(self._labels[record])
+        return value if classes is None else str(classes[int(value)])
+
     def sequences_of(self, records: np.ndarray) -> np.ndarray:
         """The numbers of all their sequences, in their order."""
         firsts = self._maps[3]
@@ -105,6 +110,10 @@ class TokenStore:
 
     def _starts(self, sequences: np.ndarray) -> np.ndarray:
         return np.where(sequences > 0, self._maps[2][sequences - 1], 0)
+
+    @cached_property
+    def _labels(self) -> np.ndarray:
+        return np.memmap(self.folder / "labels", np.float64, "r")
 
     @cached_property
     def _maps(self) -> list[np.ndarray]:

@@ -17,6 +17,11 @@ def is_llm(workload: Any) -> bool:
     return llm is not None and isinstance(workload, llm.Llm)
 
 
+def compares_with_start(workload: Any) -> bool:
+    """Whether its objective needs what the starting model makes of each record."""
+    return is_llm(workload) and workload.hpcddp_starting_log_probs is not None
+
+
 def base_model_of(model: ParallelModel, workload: Any) -> BaseModel | None:
     """What the run's files are to record of it. Every rank must call it."""
     if not is_llm(workload):

@@ -69,6 +69,7 @@ def evaluate_run(
 
 
 def _evaluate(world: World, options: Options, workload: Any, run: SavedRun, request: Request) -> dict[str, float]:
+    from hpcddp.training.base_model import compares_with_start
     from hpcddp.training.held_out import describe, measure
     from hpcddp.training.predictions import Predictions
     from hpcddp.training.run_plan import make_run_plan
@@ -85,7 +86,16 @@ def _evaluate(world: World, options: Options, workload: Any, run: SavedRun, requ
             "which it has some."
         ).on_every_rank()
     job.channel.on_root(lambda: check_unseen(run, run_plan))
-    engine = run_plan.build_engine(world, partial(load_exactly, source=source, ema=request.ema, workload=workload))
+    load = partial(load_exactly, source=source, ema=request.ema, workload=workload)
+    if compares_with_start(workload):
+        from hpcddp.training.starting_pass import StartingPass
+
+        run_plan = replace(run_plan, options=replace(options, init_from=run.options.get("init_from")))
+        engine = run_plan.build_engine(world)
+        StartingPass(engine, run_plan, source.parents[:2], None).run(steps=0, has_trained=True)
+        load(engine.parallel)
+    else:
+        engine = run_plan.build_engine(world, load)
     if run_plan.method("state_dict"):
         _load_workload_state(engine, workload, run)
     weights = f"{'the averaged weights of ' * request.ema}{source}"

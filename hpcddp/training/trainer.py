@@ -17,7 +17,7 @@ from hpcddp.record import Record
 from hpcddp.runs.folder import AVERAGED_MODEL
 from hpcddp.training import reporting
 from hpcddp.training.average import start_average
-from hpcddp.training.base_model import base_model_of
+from hpcddp.training.base_model import base_model_of, compares_with_start
 from hpcddp.training.checkpoint_policy import CheckpointPolicy
 from hpcddp.training.evaluator import Evaluator
 from hpcddp.training.metrics import Listener, MetricsLogger
@@ -51,7 +51,9 @@ class Trainer:
         self.average = start_average(self.engine, run_plan)
         self.evaluator = Evaluator(self.engine, run_plan, self.own, self.average)
         self.best = self.evaluator.best
+        self._resumed = start is not None
         if start is not None:
+            self._ready = self._read_with_starting_model(start)  # before the checkpoint replaces that model
             start.load(self.engine, keep_lr=True)
             self.best.load(start.manifest)
         self.skipped = parse_ranges("--skip-steps", options.skip_steps)
@@ -84,8 +86,24 @@ class Trainer:
         more_checks = [*replay, *reference_checks(run_plan, subject, config, start)]
         return Monitor(self.record, subject, config, more_checks, self.facts)
 
+    def _read_with_starting_model(self, start: Checkpoint | None) -> bool:
+        """Where the objective needs that. False if a stop request has ended it."""
+        if not compares_with_start(self.run_plan.workload):
+            return True
+        from hpcddp.training.starting_pass import StartingPass
+
+        own = self.record.path
+        sources = [*([own] if own else []), *([start.path.parent.parent] if start else [])]
+        reading = StartingPass(self.engine, self.run_plan, sources, own)
+        return reading.run(self.run_plan.last_step, has_trained=start is not None)
+
     def run(self) -> int:
         """Train to the last step, the end of the patience or a stop request, and return the exit status."""
+        if not (self._ready if self._resumed else self._read_with_starting_model(None)):
+            self.metrics_logger.close()
+            self.checkpoint_policy.close()
+            log.info(f"stopped on request; to go on, add --resume --out {self.record.shown_path}")
+            return EXIT_STOPPED
         if self.monitor.enabled:
             self.monitor.check_start()
         if self.options.on_mismatch == "rollback" and self.record.result.checkpoint is None:

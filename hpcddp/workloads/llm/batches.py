@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hpcddp.data.token_rows import IGNORED, Record, Sample, make_row
+from hpcddp.data.token_rows import IGNORED, Record, Sample, make_row, tokens_of
 from hpcddp.tensors.nested import map_leaves
 from hpcddp.workloads.llm.attention import RecordLengths, RecordMasks
 
@@ -42,9 +42,7 @@ def holds_records(inputs: Any) -> bool:
     return bool(((positions == 0) | (positions == following)).all())
 
 
-def join_records(
-    inputs: Mapping[str, Any], target: Tensor, multiple: int
-) -> tuple[dict[str, Any], Tensor, RecordLengths]:
+def join_records(inputs: Mapping[str, Any], target: Any, multiple: int) -> tuple[dict[str, Any], Any, RecordLengths]:
     """Makes one row of a batch's records, and gives its keywords, its targets and the records' lengths.
 
     What follows a record's last trained position changes no loss, and is left out. So is the batch's padding, though
@@ -52,7 +50,7 @@ def join_records(
     """
     positions = _positions(inputs).flatten()
     places, record = torch.arange(len(positions)), (positions == 0).cumsum(0)
-    trained = places.masked_fill(target.flatten() == IGNORED, -1)
+    trained = places.masked_fill(tokens_of(target).flatten() == IGNORED, -1)
     last = torch.full((len(positions) + 1,), -1).scatter_reduce_(0, record, trained, "amax")
     kept = places <= last[record]
     kept[0] = True  # a model needs a token, even where there is nothing to learn
@@ -63,13 +61,14 @@ def join_records(
 
     positions = joined(positions, 0)
     lengths = RecordLengths(tuple((positions[0] == 0).cumsum(0).bincount()[1:].tolist()))
-    return {"input_ids": joined(inputs["input_ids"], 0), "position_ids": positions}, joined(target, IGNORED), lengths
+    target = map_leaves(lambda values: joined(values, IGNORED), target)
+    return {"input_ids": joined(inputs["input_ids"], 0), "position_ids": positions}, target, lengths
 
 
-def with_padding_as_record(inputs: Mapping[str, Any], target: Tensor | None) -> Tensor:
+def with_padding_as_record(inputs: Mapping[str, Any], target: Any) -> Tensor:
     """A batch's positions, in which each row's padding is one record. A kernel sets memory aside for every record."""
     positions = _positions(inputs)
-    unused = (positions == 0) & (inputs["input_ids"] == 0) & (True if target is None else target == IGNORED)
+    unused = (positions == 0) & (inputs["input_ids"] == 0) & (True if target is None else tokens_of(target) == IGNORED)
     padding = unused.flip(1).cumprod(1).flip(1)
     return positions + (padding.cumsum(1) - 1).clamp(min=0)
 
@@ -80,19 +79,25 @@ def _positions(inputs: Mapping[str, Any]) -> Tensor:
     return positions
 
 
-def trim_rows(inputs: Mapping[str, Any], target: Tensor, multiple: int) -> Sample:
+def trim_rows(inputs: Mapping[str, Any], target: Any, multiple: int) -> Sample:
     """Drops the columns after the batch's last trained one, as far as leaves a `multiple` of tokens."""
-    needed = 1 + int(((target != IGNORED).any(0) * torch.arange(target.shape[1])).max())
+    trained = (tokens_of(target) != IGNORED).any(0)
+    needed = 1 + int((trained * torch.arange(len(trained))).max())
     length = needed + -needed % (_TRIMMED_TO * multiple)
     trimmed: Sample = map_leaves(lambda each: each[:, :length], (dict(inputs), target))
     return trimmed
 
 
-def short_row(inputs: Mapping[str, Any], length: int) -> Sample:
+def short_row(inputs: Mapping[str, Any], target: Any, length: int) -> Sample:
     """The first tokens of a batch as a sample for a check: two records, of which nearly all tokens are trained."""
     tokens = inputs["input_ids"][:1, :length]
     short, index = {"input_ids": tokens}, torch.arange(tokens.shape[1])[None]
+    second = tokens.shape[1] // 3
     if "position_ids" in inputs:
-        second = tokens.shape[1] // 3
         short["position_ids"] = torch.where(index < second, index, index - second)
-    return short, tokens.roll(-1, 1).masked_fill(index % 8 == 1, IGNORED)
+    following = tokens.roll(-1, 1).masked_fill(index % 8 == 1, IGNORED)
+    if not isinstance(target, Mapping):
+        return short, following
+    # The pair is ranked so wrongly that its gradient does not hang on the rounding of two long sums.
+    rejected = index >= second
+    return short, {"tokens": following, "sequence": rejected.long(), "value": rejected * -100.0}

@@ -35,7 +35,7 @@ class LlmData(LlmOptions):
         """Fills the cache of tokens, and says how the data was understood."""
         self.refresh_data()
         for loaded in self.loaded:
-            for line in report.contents(loaded):
+            for line in report.contents(loaded, self.objective):
                 log.info(line)
         for warning in self.data_warnings():
             log.warning(warning)
@@ -43,7 +43,8 @@ class LlmData(LlmOptions):
             if rows is not None:
                 log.info(report.rows_line(label, rows))
         first = self.first_sequences[0] if self.rows[0] is None else self.rows[0].records(0)[0]
-        log.info(f"the first record, with [[trained tokens]] marked: {report.marked_tokens(*first, self.decode)}")
+        marked = ", with [[trained tokens]] marked" if first[1].any() else ""
+        log.info(f"the first record{marked}: {report.marked_tokens(*first, self.decode)}")
 
     def refresh_data(self) -> None:
         """Has this process ask the Hub and read the files again, where the other ranks trust what it has cached."""
@@ -54,7 +55,8 @@ class LlmData(LlmOptions):
 
     def data_warnings(self) -> list[str]:
         """What is not learned as it was written, but may well be meant."""
-        found = (report.warnings(each.names, each.files, each.tally, self.row_length) for each in self.loaded)
+        length = self.longest_sequence
+        found = (report.warnings(each.names, each.files, each.tally, length, self.objective) for each in self.loaded)
         tests = [path for files in self.sources.values() for path in other_splits(files)]
         trained = [f"--data has {name_some(tests)} too; to hold that out, give it as --eval-data."] if tests else []
         return trained + [warning for warnings in found for warning in warnings]
@@ -64,7 +66,9 @@ class LlmData(LlmOptions):
         """What the `data` check has shown, and what it has not compared. None if a subclass brings its own data."""
         if "loaded" not in vars(self):
             return None
-        return report.verdict([each.tally for each in self.loaded], self.streaming, self.row_length)
+        return report.verdict(
+            [each.tally for each in self.loaded], self.streaming, self.longest_sequence, self.objective
+        )
 
     def stream_rows(self, index: int, count: int, make_row: MakeRow) -> TokenStream:
         """One data rank's rows under --streaming. `make_row` turns a row's records into a sample."""
@@ -115,6 +119,12 @@ class LlmData(LlmOptions):
     def special_targets(self) -> list[int]:
         """The tokenizer's added tokens that the data trains the model to write."""
         return self._training_tally.special_targets
+
+    @cached_property
+    def label_names(self) -> list[str] | None:
+        """The classes of --objective classify in the order of their ids, or None where the labels are numbers."""
+        classes: list[str] | None = self.loaded[0].store.summary["classes"]
+        return classes
 
     @cached_property
     def sources(self) -> Sources:
@@ -222,9 +232,9 @@ class LlmData(LlmOptions):
             tokenizer_files=tokenizer_files,
             tokenizer_options=[self.config.model_type, self.own_template, self.add_tokens, own],
             vocabulary=self.vocabulary_size,
-            context=self.row_length,
+            context=self.longest_sequence,
             token_dtype=self.token_dtype,
-            columns=Columns(self.columns),
+            columns=Columns(self.columns, self.objective),
             pack=self.packed,
             recheck=recheck,
         )

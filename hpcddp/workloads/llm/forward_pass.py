@@ -1,16 +1,16 @@
 """How a batch of `llm` goes through the model, and the choice of the fastest way that is known to be exact."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from hpcddp.backends.attention_trial import Demand, choose_kernel
 from hpcddp.compat import Dropout, backward_hooks, forward_hooks
-from hpcddp.data.token_rows import IGNORED
+from hpcddp.data.token_rows import IGNORED, tokens_of
 from hpcddp.launch.logs import log
 from hpcddp.parallel.forward_pass import ForwardPass
 from hpcddp.parallel.model import ParallelModel
@@ -21,7 +21,16 @@ from hpcddp.workloads.llm.attention import AS_ONE_ROW, BY_RECORD, RecordMasks, u
 from hpcddp.workloads.llm.batches import holds_records, join_records, short_row, trim_rows, with_padding_as_record
 from hpcddp.workloads.llm.kernels import KernelUse, NoKernel, attention_calls, install_masks
 from hpcddp.workloads.llm.loss import ChunkedLoss, Shaping
-from hpcddp.workloads.llm.objective import BodyAndObjective, Head, Objective, Predictions, Targets, Terms, body_of
+from hpcddp.workloads.llm.objective import (
+    BodyAndObjective,
+    Head,
+    Objective,
+    Predictions,
+    Targets,
+    Terms,
+    body_of,
+    numbered,
+)
 from hpcddp.workloads.llm.trial import LONGEST_OPTIONAL_MASK, Trial, class_name
 
 _BRIEF_TOKENS, _BRIEF_CHUNKS = 256, 3  # of the batch that the reference check repeats on a CPU
@@ -64,7 +73,7 @@ class ObjectivePass(ForwardPass):
         self.objective, self.batching = objective, batching
 
     def arguments(self, inputs: Any, target: Any = None) -> tuple[Any, Targets | None]:
-        batching, lengths = self.batching, None
+        batching, lengths, target = self.batching, None, numbered(target)
         if batching.own_masks:
             inputs = {name: value for name, value in inputs.items() if name != "attention_mask"}
         records = holds_records(inputs)
@@ -72,7 +81,7 @@ class ObjectivePass(ForwardPass):
             inputs, target, lengths = join_records(inputs, target, batching.multiple)
         elif records and target is not None and batching.trims:
             inputs, target = trim_rows(inputs, target, batching.multiple)
-        moved, targets = self._to_device((inputs, None if target is None else self._targets(target.flatten())))
+        moved, targets = self._to_device((inputs, None if target is None else self._targets(target)))
         if not records:
             return moved, targets
         use = batching.kernel
@@ -82,9 +91,12 @@ class ObjectivePass(ForwardPass):
             return batching.masks.added_to(moved), targets
         return use.added_to(moved, with_padding_as_record(inputs, target), self._to_device), targets
 
-    def _targets(self, tokens: Tensor) -> Targets:
-        places = (tokens != IGNORED).nonzero().flatten() if self.batching.selects else None
-        return Targets(tokens if places is None else tokens[places], places, self.batching.chunks)
+    def _targets(self, target: Any) -> Targets:
+        places = (tokens_of(target).flatten() != IGNORED).nonzero().flatten() if self.batching.selects else None
+        named = target if isinstance(target, Mapping) else {"tokens": target}
+        flat = {name: each.flatten() if places is None else each.flatten()[places] for name, each in named.items()}
+        bare = named is target and len(named) == 1
+        return Targets(places=places, chunks=self.batching.chunks, bare=bare, **flat)
 
     def plain(self, model: nn.Module) -> ForwardPass:
         family, own = family_of(model), self.objective
@@ -105,7 +117,9 @@ class ObjectivePass(ForwardPass):
         self.batching = replace(usual, chunks=_BRIEF_CHUNKS)
         try:
             ours = usual.own_masks or holds_records(inputs)
-            yield short_row(inputs, _BRIEF_TOKENS + -_BRIEF_TOKENS % usual.multiple) if ours else (inputs, target)
+            yield (
+                short_row(inputs, target, _BRIEF_TOKENS + -_BRIEF_TOKENS % usual.multiple) if ours else (inputs, target)
+            )
         finally:
             self.batching = usual
 

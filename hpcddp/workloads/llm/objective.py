@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from hpcddp.data.token_rows import IGNORED
+from hpcddp.data.token_rows import IGNORED, tokens_of
+from hpcddp.errors import UsageError
 from hpcddp.parallel.blocks import WholeUnit
 from hpcddp.tensors.nested import call
 from hpcddp.workloads.llm.loss import ChunkedLoss, Operands, Shaping, count_chunks
@@ -21,6 +22,9 @@ class Predictions:
     The tensors have one entry for each token, in the order of the rows. Tokens that are not trained may be left out,
     and those that remain have 0 in both kinds of log-probability.
     """
+
+    sequence: Tensor | None = None  # each token's, counted through the microbatch; not under --objective sft
+    value: Tensor | None = None  # that sequence's label, or what the starting model made of it
 
     def __init__(self, target: Tensor) -> None:
         self.target = target
@@ -42,6 +46,45 @@ class Predictions:
         return -self.log_probs.sum()
 
     @cached_property
+    def starting_log_probs(self) -> Tensor:
+        """The starting model's log-probability, as the mean over the trained tokens of each token's sequence."""
+        self._require_sequences("starting_log_probs")
+        assert self.value is not None
+        return torch.where(self.trained, self.value, 0)
+
+    def pair_sums(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Each pair's sums of these values over the chosen and over the rejected side's trained tokens.
+
+        The shapes do not depend on the data, so most entries are of no pair, and `over_pairs` leaves those out.
+        """
+        places = self._require_sequences("pairs").clamp(min=0)
+        values = torch.where(self.trained, values.to(torch.promote_types(values.dtype, torch.float32)), 0)
+        sums = values.new_zeros(len(values) + len(values) % 2).index_add(0, places, values)
+        chosen, rejected = sums.view(-1, 2).unbind(1)
+        return chosen, rejected
+
+    def pair_means(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """As `pair_sums`, each divided by its side's number of trained tokens."""
+        (chosen, rejected), lengths = self.pair_sums(values), self._pair_lengths
+        return chosen / lengths[0].clamp(min=1), rejected / lengths[1].clamp(min=1)
+
+    def over_pairs(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """A term of the loss, from a value for each pair: their sum, and the number of pairs."""
+        is_pair = self._pair_lengths[0] > 0
+        return torch.where(is_pair, values, 0.0).sum(), is_pair.sum()
+
+    @cached_property
+    def _pair_lengths(self) -> tuple[Tensor, Tensor]:
+        return self.pair_sums(self.trained)
+
+    def _require_sequences(self, what: str) -> Tensor:
+        if self.sequence is None:
+            raise UsageError(
+                f'loss_terms reads {what}, which these records lack; give the class objective: str = "dpo".'
+            )
+        return self.sequence
+
+    @cached_property
     def _both(self) -> tuple[Tensor, Tensor]:
         return self._compute()
 
@@ -49,11 +92,21 @@ class Predictions:
         raise NotImplementedError
 
 
+def numbered(target: Any) -> Any:
+    """A batch's target, in which the sequences are counted through all rows, and not from 0 in each."""
+    if not isinstance(target, Mapping) or "sequence" not in target:
+        return target
+    counts = target["sequence"].amax(-1, keepdim=True) + 1
+    return {**target, "sequence": target["sequence"] + counts.cumsum(0) - counts}
+
+
 class FromLogits(Predictions):
     """The plain computation, from whole logits by torch's own functions."""
 
-    def __init__(self, logits: Tensor, target: Tensor) -> None:
-        super().__init__(target.flatten())
+    def __init__(self, logits: Tensor, target: Any) -> None:
+        super().__init__(tokens_of(target).flatten())
+        if isinstance(target, Mapping):
+            self.sequence, self.value = numbered(target)["sequence"].flatten(), target["value"].flatten()
         self._logits = logits.flatten(0, -2).float()
 
     def cross_entropy(self) -> Tensor:
@@ -116,6 +169,9 @@ class Targets(NamedTuple):
     tokens: Tensor
     places: Tensor | None = None  # of those tokens among all the batch's positions, unless they are all
     chunks: int | None = None  # unless the sizes are to decide
+    sequence: Tensor | None = None  # as `Predictions` has these two
+    value: Tensor | None = None
+    bare: bool = False  # asks for the tokens' log-probabilities and the tokens, in place of the terms
 
 
 class Objective(WholeUnit):
@@ -133,7 +189,9 @@ class Objective(WholeUnit):
         if targets.places is not None:
             hidden = hidden.index_select(0, targets.places)
         chunks = targets.chunks or count_chunks(hidden)
-        return self.terms(self.head.predictions(self.layer, hidden, targets.tokens, chunks))
+        predictions = self.head.predictions(self.layer, hidden, targets.tokens, chunks)
+        predictions.sequence, predictions.value = targets.sequence, targets.value
+        return (predictions.log_probs, targets.tokens) if targets.bare else self.terms(predictions)
 
 
 class BodyAndObjective(nn.Module):

@@ -8,14 +8,24 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
+from hpcddp.corpus.records import OF_PAIRS, ObjectiveName
 from hpcddp.errors import UsageError
 from hpcddp.workloads.llm.repository import Repository
 
 DEFAULT_CONTEXT = 1024
+DEFAULT_BETA = 0.1
 
 
 def _option(text: str, default: Any = None) -> Any:
     return field(default=default, metadata={"help": text})
+
+
+def without_dropout(config: Any) -> Any:
+    """Sets each of a configuration's rates of dropout to 0."""
+    for part in (config, config.get_text_config()):
+        rates = [name for name, value in vars(part).items() if isinstance(value, float) and "drop" in name]
+        part.update(dict.fromkeys(rates, 0.0))
+    return config
 
 
 @dataclass
@@ -27,7 +37,8 @@ class LlmOptions:
     eval_data: str | None = _option("held-out files, in place of a part of --data")
     holdout: float | None = _option("fraction of the records held out, 0 for none; if unset, 0.05 up to 1,000")
     context: int | None = _option(
-        "tokens in a sample, to which a longer record is cut; if unset, 1024 or the model's limit"
+        "tokens in a sample, or in each side of a pair, to which a longer one is cut; if unset, 1024 or the "
+        "model's limit"
     )
     pack: bool = _option("fill each sample with several records, which never attend to each other", True)
     from_scratch: bool = _option("take the model's shape and tokenizer, and start from random weights", False)
@@ -60,6 +71,10 @@ class LlmOptions:
     add_tokens: str | None = _option(
         "new special tokens, with commas; their rows start as the mean of the others, and are trained even under LoRA"
     )
+    objective: ObjectiveName = _option(
+        "learn the records, prefer the chosen answers, score them, or give labels", "sft"
+    )
+    beta: float | None = _option("for dpo: the higher, the nearer the model stays to its start; if unset, 0.1")
 
     hpcddp_transformer = True
 
@@ -88,6 +103,14 @@ class LlmOptions:
             raise UsageError("--lora-alpha and --lora-targets have no effect without LoRA; add --lora-rank 8.")
         if self.lora_alpha is not None and not 0 < self.lora_alpha < math.inf:
             raise UsageError(f"--lora-alpha {self.lora_alpha} is not a positive number; use twice the rank.")
+        if self.objective == "dpo" and self.beta is None:
+            self.beta = DEFAULT_BETA
+        if self.beta is not None and self.objective != "dpo" and type(self).beta is None:  # a subclass may have its own
+            raise UsageError(f"--beta has no effect under --objective {self.objective}; add --objective dpo.")
+        if self.beta is not None and self.objective == "dpo" and not 0 < self.beta < math.inf:
+            raise UsageError(f"--beta {self.beta} is not a positive number; use about {DEFAULT_BETA}.")
+        if self.streaming and self.objective != "sft":
+            raise UsageError(f"--streaming is for --objective sft, and not for {self.objective}; drop it.")
         # Now, on all ranks at once. Otherwise the others would begin these imports only when prepare() has ended.
         with suppress(ImportError):  # `Repository` names what is missing
             importlib.import_module("transformers.modeling_layers")
@@ -95,10 +118,11 @@ class LlmOptions:
     def hpcddp_defaults(self, steps: int | None) -> dict[str, Any]:
         """The values for the options of `train` that the command leaves open. `steps` is its --steps."""
         own_stream = not getattr(self, "stream", LlmOptions).__module__.startswith("hpcddp.")
+        whole, adapted = (1e-6, 1e-5) if self.objective == "dpo" else (2e-5, 2e-4)
         return {
             "epochs": 1.0,
             "optimizer": "adamw",
-            "lr": 2e-5 if self.lora_rank is None and not self.from_scratch else 2e-4,
+            "lr": whole if self.lora_rank is None and not self.from_scratch else adapted,
             "weight_decay": 0.0,
             "clip_norm": 1.0,
             # A stream's length is not known before it ends.
@@ -123,11 +147,22 @@ class LlmOptions:
 
     @cached_property
     def config(self) -> Any:
-        """The base model's configuration, with `use_cache` off."""
-        return self.repository.config(self.attention)
+        """The base model's configuration, with `use_cache` off. Pairs are compared without dropout."""
+        config = self.repository.config(self.attention)
+        return without_dropout(config) if self.reads_pairs else config
+
+    @property
+    def reads_pairs(self) -> bool:
+        """Whether each record is a chosen and a rejected sequence."""
+        return self.objective in OF_PAIRS
+
+    @property
+    def row_length(self) -> int:
+        """The tokens of a sample, which has room for both sides of any pair."""
+        return self.longest_sequence * (2 if self.reads_pairs else 1)
 
     @cached_property
-    def row_length(self) -> int:
+    def longest_sequence(self) -> int:
         """`--context`, or its default for this model."""
         limit = getattr(self.config.get_text_config(), "max_position_embeddings", None)
         if not limit or limit < 0:

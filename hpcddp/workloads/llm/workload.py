@@ -2,16 +2,19 @@
 
 import copy
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from hpcddp.corpus.labels import LabelValues
 from hpcddp.corpus.streaming import TokenStream
 from hpcddp.data.packing import Rows
-from hpcddp.data.token_rows import TokenRows
+from hpcddp.data.token_rows import Sample, TokenRows, no_value, with_sequences
 from hpcddp.errors import UsageError
 from hpcddp.parallel.forward_pass import ForwardPass
 from hpcddp.parallel.model import ParallelModel
@@ -22,6 +25,8 @@ from hpcddp.workloads.llm.flops import flops_per_row
 from hpcddp.workloads.llm.forward_pass import Batching, choose_pass, family_of, stock_pass
 from hpcddp.workloads.llm.models import model_to_train
 from hpcddp.workloads.llm.objective import FromLogits, Predictions, Terms
+from hpcddp.workloads.llm.options import DEFAULT_BETA
+from hpcddp.workloads.llm.preferences import StartingLogProbs, dpo_terms, reads_starting_model
 from hpcddp.workloads.llm.repository import CONFIG_FILES, WEIGHT_FILES
 from hpcddp.workloads.llm.trial import LONGEST_OPTIONAL_MASK, Trial, check_rows, try_family
 
@@ -50,19 +55,21 @@ class Llm(LlmData):
 
     def dataset(self) -> TokenRows | None:
         """None with --streaming, so that `stream` is used."""
-        return self._samples(self.rows[0])
+        return self.hpcddp_samples[0]
 
     def stream(self, index: int, count: int) -> TokenStream:
         return self.stream_rows(index, count, self._sample_form)
 
     def eval_dataset(self) -> TokenRows | None:
-        return self._samples(self.rows[1])
+        return self.hpcddp_samples[1]
 
     def loss_terms(self, predictions: Predictions) -> Terms:
         """The objective: each term is a sum and its count. "loss" is trained on, and any others are logged."""
+        if self.objective == "dpo":
+            return dpo_terms(predictions, self.beta or DEFAULT_BETA)
         return {"loss": (predictions.cross_entropy(), predictions.count)}
 
-    def loss(self, output: Any, target: Tensor) -> Any:
+    def loss(self, output: Any, target: Any) -> Any:
         """The objective on the stock model's whole logits: `(sum, count)`, or a dict of those if it has several."""
         terms = self.loss_terms(FromLogits(output.logits, target))
         return terms["loss"] if terms.keys() == {"loss"} else terms
@@ -85,7 +92,9 @@ class Llm(LlmData):
 
     def derived_metrics(self, evaluation: dict[str, float]) -> dict[str, float]:
         """Perplexity. Under an objective of one's own, it needs a term that is named cross_entropy."""
-        entropy = evaluation.get("cross_entropy" if self._own_method("loss_terms") else "loss")
+        entropy = evaluation.get(
+            "cross_entropy" if self._own_method("loss_terms") or self.objective != "sft" else "loss"
+        )
         return {} if entropy is None else {"perplexity": math.exp(min(entropy, 700))}  # a float ends near e ** 709
 
     @cached_property
@@ -104,8 +113,32 @@ class Llm(LlmData):
         own = (name for name in names if getattr(type(self), name, None) is not getattr(Llm, name, None))
         return next((name for name in own if callable(getattr(self, name))), None)
 
-    def _samples(self, rows: Rows | None) -> TokenRows | None:
-        return None if rows is None else TokenRows(rows, self._sample_form)
+    @cached_property
+    def hpcddp_samples(self) -> tuple[TokenRows | None, TokenRows | None]:
+        """The training rows and the held-out ones, as data sets."""
+        training, held_out = (
+            None if rows is None else TokenRows(rows, self._sample_form, self._values(rows)) for rows in self.rows
+        )
+        return training, held_out
+
+    @cached_property
+    def hpcddp_starting_log_probs(self) -> StartingLogProbs | None:
+        """Where the objective compares with the starting model. The run fills it before its first step."""
+        return StartingLogProbs() if self.objective == "dpo" and reads_starting_model(self.loss_terms) else None
+
+    def full_sample(self) -> Sample:
+        """A sample that has as many tokens and targets as any. It needs no data."""
+        length, count = self.longest_sequence, self.row_length // self.longest_sequence
+        records = [(np.zeros(length, np.int64), np.full(length, self.objective in ("sft", "dpo")))] * count
+        sample = self._sample_form(records)
+        return sample if self.objective == "sft" else with_sequences(sample, records, [0.0] * count)
+
+    def _values(self, rows: Rows) -> Callable[[int], float] | None:
+        if self.objective == "classify":
+            return LabelValues(rows.store, self.label_names)
+        if self.hpcddp_starting_log_probs is not None:
+            return partial(self.hpcddp_starting_log_probs.mean_of, rows.store)
+        return None if self.objective == "sft" else no_value
 
     @cached_property
     def _trial(self) -> Trial:
@@ -118,7 +151,9 @@ class Llm(LlmData):
     @cached_property
     def _sample_form(self) -> SampleForm:
         trial, context = self._trial, self.row_length
-        check_rows(self.config, self.base_model, context, self.packed, trial)
-        positions = self.packed or (not trial.problem and context <= LONGEST_OPTIONAL_MASK)
+        check_rows(self.config, self.base_model, self.longest_sequence, self.packed, trial)
+        if self.reads_pairs and trial.problem:
+            raise UsageError(f"a pair cannot share a row of {self.base_model}: {trial.problem}; use another model.")
+        positions = self.packed or self.reads_pairs or (not trial.problem and context <= LONGEST_OPTIONAL_MASK)
         masked = positions and (trial.why_masks_in_samples or self._own_method(*_CALL_THE_MODEL))
         return SampleForm(context, positions, self._masks if masked else None)

@@ -1,0 +1,125 @@
+"""`--objective dpo` and an objective of one's own, on one rank, against a plain loop and against TRL."""
+
+import math
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import hpcddp
+from hpcddp.cli import main
+from hpcddp.launch import signals
+from hpcddp.training import starting_pass
+from hpcddp.workloads.llm import Llm
+from tests.launching import metrics_of
+from tests.llm import preferences, tiny
+from tests.llm.preferences import CHAT_PAIRS, OPTIONS, PAIRS, STEPS, TEXT_PAIRS, gap, train_plainly
+
+SIMPO = str(Path(__file__).parents[2] / "examples/simpo.py:SimPO")
+STORED = Path("run", starting_pass.FILE)
+
+
+def command(base, *more, pairs=PAIRS, steps=STEPS, workload="llm"):
+    """Each step has all pairs, unless `more` gives another batch."""
+    data = tiny.write_lines(pairs)
+    rows = Llm(base, data, context=128, holdout=0, objective="dpo", pack="--no-pack" not in more).rows[0]
+    words = f"--workload {workload} --base-model {base} --data {data} --context 128 --holdout 0 --objective dpo"
+    batch = [] if "--global-batch-size" in more else ["--global-batch-size", str(len(rows))]
+    return [*words.split(), *OPTIONS, *batch, *f"--steps {steps} --log-interval 1 --out run".split(), *more]
+
+
+def weights(run="run"):
+    return hpcddp.load_weights(f"{run}/model.h5")
+
+
+@pytest.mark.parametrize(
+    "family, more",
+    [
+        ("llama", ["--microbatches", "2", "--reference", "2", "--replay", "1"]),
+        ("llama", ["--no-pack", "--activation-checkpointing"]),
+        ("llama", ["--attention", "eager"]),
+        ("gpt2", []),  # which has dropout, and a table of positions
+        ("mistral", []),
+    ],
+)
+def test_dpo_equals_a_plain_loop(family, more):
+    base = tiny.save_model("base", family, **{"sliding_window": 6} if family == "mistral" else {})
+    assert main(command(base, *more)) == 0
+    model, losses = train_plainly(base)
+    lines = metrics_of("run")
+    assert [line["loss"] for line in lines] == pytest.approx(losses, abs=1e-5) and losses[-1] < losses[0] - 0.05
+    assert gap(weights(), model) < 1e-5
+    assert lines[-1]["train"]["accuracy"] > 0.8 and lines[-1]["train"]["margin"] > 0.1
+
+
+def test_simpo_is_one_method_and_needs_no_starting_model(base):
+    assert main(command(base, workload=SIMPO)) == 0
+    assert gap(weights(), train_plainly(base, preferences.simpo)[0]) < 1e-5 and not STORED.exists()
+    assert main(["export", "run", "tuned"]) == 0
+
+
+@pytest.mark.parametrize("pairs", [TEXT_PAIRS, CHAT_PAIRS], ids=["text", "chat"])
+def test_the_gradients_are_trls(base, pairs):
+    import datasets
+    import trl
+
+    assert main(command(base, pairs=pairs, steps=3)) == 0
+    model, tokenizer = (
+        transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32),
+        transformers.AutoTokenizer.from_pretrained(base, pad_token="</s>"),
+    )
+    settings = {"max_steps": 3, "per_device_train_batch_size": len(pairs), "lr_scheduler_type": "constant"}
+    plain = {"bf16": False, "use_cpu": True, "report_to": [], "save_strategy": "no", "disable_tqdm": True}
+    trl.DPOTrainer(
+        model,
+        transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32),
+        trl.DPOConfig("trl", **settings, **plain),
+        train_dataset=datasets.Dataset.from_list(pairs),
+        processing_class=tokenizer,
+        optimizers=(torch.optim.SGD(model.parameters(), preferences.LR, 0.9), None),
+    ).train()
+    assert gap(weights(), model) < 1e-5
+
+
+def test_the_starting_models_pass_goes_on_after_a_stop_and_a_torn_write(base, monkeypatch, logged):
+    words, append = command(base, "--no-pack", "--microbatches", "4"), starting_pass.StartingPass._append
+    with monkeypatch.context() as patch:
+        patch.setattr(starting_pass.StartingPass, "_append", lambda *all: [append(*all), signals.requested.set()])
+        assert main(words) == 75
+    STORED.write_bytes(STORED.read_bytes() + b"torn")
+    assert main([*words, "--resume"]) == 0
+    assert "reads 9 samples, once; 3 are known already" in logged.text
+    assert gap(weights(), train_plainly(base)[0]) < 1e-5 and STORED.stat().st_size == 24 * 16
+
+
+def test_a_longer_run_has_the_same_starting_model_read_the_rest(base, logged):
+    """Only the rows that a run needs are read, and --init-from is the start, not the base and not the checkpoint."""
+    other = tiny.save_model("other", initializer_range=0.1)
+    small = ["--no-pack", "--global-batch-size", "2", "--checkpoint-every", "1", "--init-from", other]
+    assert main(command(base, *small, steps=2)) == 0
+    assert STORED.stat().st_size == 8 * 16
+    assert main(command(base, *small, "--resume", steps=4)) == 0
+    assert main([*command(other, *small[:-2], steps=4), "--out", "whole"]) == 0
+    assert all(torch.allclose(each, weights("whole")[name], atol=1e-6) for name, each in weights().items())
+    shutil.copy(Path(base, "model.safetensors"), other)
+    assert main(command(base, *small, "--resume", steps=5)) == 2
+
+
+def test_evaluate_compares_with_the_starting_model_on_other_pairs(base, logged):
+    words = command(base, "--lora-rank", "4", "--eval-data", tiny.write_lines(CHAT_PAIRS, "a.jsonl"), pairs=TEXT_PAIRS)
+    assert main(words) == 0
+    assert main(["export", "run", "tuned", "--merge"]) == 0
+    first, model = (transformers.AutoModelForCausalLM.from_pretrained(f, dtype=torch.float32) for f in (base, "tuned"))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base)
+
+    def plain(pairs):
+        losses = [preferences.dpo(model, first, *preferences.tokens_of(tokenizer, pair)).item() for pair in pairs]
+        return sum(losses) / len(losses)
+
+    assert metrics_of("run")[-1]["eval"]["loss"] == pytest.approx(plain(CHAT_PAIRS), abs=1e-5)
+    swapped = [pair | {"chosen": pair["rejected"], "rejected": pair["chosen"] + " dog"} for pair in TEXT_PAIRS]
+    assert main(["evaluate", "run", "--eval-data", tiny.write_lines(swapped, "b.jsonl")]) == 0
+    loss = float(logged.text.rpartition("held out: loss ")[2].split()[0])
+    assert loss == pytest.approx(plain(swapped), abs=1e-5) and loss > math.log(2) + 1e-3
