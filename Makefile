@@ -111,7 +111,7 @@ test-readme: $(VENV)/.ready-llm
 	$(PYTEST) -m thorough tests/readme $(ARGS)
 
 test-families: $(VENV)/.ready-llm
-	mpiexec -n 2 $(BIN)/python -m tests.llm.sweep $(ARGS)
+	mpiexec -n 4 $(BIN)/python -m tests.llm.sweep $(or $(ARGS),--page docs/families.md)
 
 test-integrations: $(VENV)/.ready-integrations
 	$(call ensure-program,ip,iproute2)

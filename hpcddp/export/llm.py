@@ -24,6 +24,7 @@ from hpcddp.workloads.llm.heads import Scorer, in_head
 from hpcddp.workloads.llm.models import outline_of, scoring_class
 from hpcddp.workloads.llm.published import published_outline
 from hpcddp.workloads.llm.repository import Repository
+from hpcddp.workloads.llm.stock import has_towers, in_towers
 
 SHARD_BYTES = 5_000_000_000
 
@@ -41,10 +42,11 @@ def write_llm(
     if scorer := Scorer(**base.scorer) if base.scorer else None:
         config = scorer.configure(config)
     size = max([config.get_text_config().vocab_size, *(token + 1 for token in base.added_tokens.values())])
-    model, adapted = outline_of(config, size), None
+    towers = bool(in_towers(config, saved.tensors))
+    model, adapted = outline_of(config, size, towers), None
     if settings := adapters.settings_of_run({"lora": base.lora}, fields):
         with torch.device("meta"):
-            adapted = adapters.add_lora(outline_of(config, size), settings)
+            adapted = adapters.add_lora(outline_of(config, size, towers), settings)
     tensors = _in_order_of(model if adapted is None else adapted, saved, base)
     trained = {key: tensor for key, tensor in tensors.items() if adapted is not None and adapters.is_adapter(key)}
     weights = {adapters.plain_key(key): tensor for key, tensor in tensors.items() if key not in trained}
@@ -75,6 +77,8 @@ def write_llm(
             text = content["text_config"] | {"model_type": model.config.model_type}
             content.clear()
             content.update(text)
+        elif not stored and has_towers(config) and not towers:
+            log.warning("the export has no weights for the model's towers, so loading it gives them random ones.")
         if not stored or scoring_class(config):
             content["architectures"] = [type(model).__name__]
         if size != config.get_text_config().vocab_size:
@@ -83,7 +87,8 @@ def write_llm(
         _patch_config(content, model, weights, fields.get("attention"), dtype)
     loaded = {key: tensor for key, tensor in stored.items() if key not in names.unused}
     if scorer:  # it is another class than the base model, whose names and other heads would confuse its readers
-        names = FileNames(model, {})
+        names, whole = FileNames(model, {}), FileNames(outline_of(config, size, towers=True), stored).in_model()
+        names.unused = {key: whole[key] for key in in_towers(config, whole)}
     _write_shards(_cast(names.in_files(weights), loaded, dtype) | names.unused, folder)
     return f"a {(content.get('architectures') or [type(model).__name__])[0]} in {dtype_name(dtype)}"
 

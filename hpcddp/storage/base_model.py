@@ -45,6 +45,7 @@ class BaseModel:
     stop_tokens: list[int] | None = None  # that the model was trained to end its turns with, where that is known
     lora: dict[str, Any] | None = None  # the adapters' places and scale, as peft's configuration has them
     scorer: dict[str, Any] | None = None  # the labels and the padding token of a classifier or a reward model
+    text_only: bool = False  # the run holds none of the model's towers for images or sound
     weights: dict[str, Reference] = field(default_factory=dict)
     changed: list[str] = field(default_factory=list)  # frozen weights that no longer equal the base model's
 

@@ -1,87 +1,162 @@
-"""Every causal model of transformers that ships a tensor plan, made tiny, against one plain process.
+"""Trains a tiny checkpoint of each family on each layout, and compares its export with plain transformers.
 
-mpirun -n 2 python -m tests.llm.sweep [FAMILY ...] prints what docs/strategies.md sums up.
+mpiexec -n 4 python -m tests.llm.sweep [FAMILY ...] [--layouts fsdp,tensor2] [--page docs/families.md]
 """
 
+import argparse
+import io
+import os
 import sys
+import tempfile
 import warnings
-from collections import defaultdict
+from contextlib import redirect_stderr, redirect_stdout
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 import torch
 import transformers
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from torch.nn import functional as F
+from transformers.models.auto import modeling_auto
 
-import hpcddp
-from tests.llm import families
+from hpcddp.cli import main
+from hpcddp.config.options import Options
+from hpcddp.data.order import samples_at
+from hpcddp.export.run import export
+from hpcddp.workloads.llm import Llm
+from hpcddp.world import join_job
+from tests.llm.bases import read
+from tests.llm.checkpoints import POPULAR, load_published, save_published
+from tests.llm.family_page import page
+from tests.llm.tiny import RECORDS, write_lines
 
-STEPS, MOST_PARAMETERS = 2, 3_000_000
-LAYOUTS = [{"tensor_parallel": 2}, {"tensor_parallel": 2, "sequence_parallel": True}, {"stages": 2}]
-SMALL = {"moe_intermediate_size": 16, "num_local_experts": 4, "num_experts": 4, "n_routed_experts": 4}
-SMALL |= {"num_experts_per_tok": 2, "shared_expert_intermediate_size": 16, "n_group": 1, "topk_group": 1}
-SMALL |= {"vocab_size_per_layer_input": families.VOCABULARY, "hidden_size_per_layer_input": 8}
-SMALL |= dict.fromkeys(["qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim", "kv_lora_rank", "q_lora_rank"], 8)
-SMALL |= {"n_shared_experts": 1, "rotary_dim": 4, "mamba_n_heads": 4, "mamba_d_state": 4, "mamba_chunk_size": 4}
-
-
-def with_plans():
-    configs = transformers.CONFIG_MAPPING
-    return [name for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if name in configs and configs[name].base_model_tp_plan]
-
-
-def tiny_model(family):
-    """A builder and the plain result, or None if these sizes make no model of that family that trains."""
-    config = transformers.CONFIG_MAPPING[family]
-    small = {name: value for name, value in SMALL.items() if hasattr(config, name)}
-    small |= {name: 0.0 for name in dir(config) if "drop" in name and isinstance(getattr(config, name), float)}
-    for settings in (small, small | {"num_key_value_heads": 4}):
-        build = families.builder(family, **settings)
-        try:
-            with torch.device("meta"):
-                if sum(parameter.numel() for parameter in build().parameters()) > MOST_PARAMETERS:
-                    continue
-            build = without_sampling(build)
-            return build, families.train_plainly(build, STEPS)
-        except Exception:  # any at all: this is transformers alone, with sizes that it may not like
-            continue
-    return None
+STEPS, BATCH, CLIP, RATE, CONTEXT, TOLERANCE = 5, 4, 0.25, 0.1, 64, 1e-5
+LAYOUTS = {
+    "ddp": "--strategy ddp",
+    "fsdp": "--strategy fsdp",
+    "tensor2": "--tensor-parallel 2",
+    "tensor4": "--tensor-parallel 4",
+    "sequence": "--tensor-parallel 2 --sequence-parallel",
+    "stages": "--stages 2",
+}
 
 
-def without_sampling(build):
-    """A router that samples in training mode, as PhiMoE's does, draws other numbers under hpcddp."""
-    model, before = build(), torch.get_rng_state()
-    model(input_ids=families.batch(0)[0])
-    return build if torch.equal(before, torch.get_rng_state()) else lambda: build().eval()
+class Outcome(NamedTuple):
+    verdict: str  # matches, refused or WRONG
+    detail: str  # the largest difference, or the message
+    packed: bool = True
+    log: str = ""
 
 
-def outcome(world, build, plain, layout):
-    def train():
-        return families.train(families.split(world, build, **layout), STEPS)
+def record_loss(model, tokens, trained):
+    """One record by itself, with no mask or padding. Its router loss counts once for each trained token."""
+    tokens, trained = torch.from_numpy(tokens).long(), torch.from_numpy(trained[1:])
+    coefficient = getattr(model.config.get_text_config(), "router_aux_loss_coef", None)
+    asked = {"output_router_logits": True} if coefficient else {}
+    output = model(input_ids=tokens[None, :-1], use_cache=False, **asked)
+    total = F.cross_entropy(output.logits[0][trained], tokens[1:][trained], reduction="sum")
+    router = getattr(output, "aux_loss", None) if coefficient else None
+    return total if router is None else total + coefficient * router * trained.sum()
 
+
+@cache
+def train_plainly(base, data, packed):
+    """The published class's state after the steps. It takes only each batch's records from hpcddp."""
+    rows, model = Llm(base, data, context=CONTEXT, holdout=0, pack=packed).rows[0], load_published(base).train()
+    optimizer = torch.optim.SGD(model.parameters(), lr=RATE, momentum=0.9)
+    for step in range(STEPS):
+        indices = samples_at(np.arange(step * BATCH, (step + 1) * BATCH), 1234, len(rows))
+        records = [record for index in indices for record in rows.records(int(index))]
+        optimizer.zero_grad()
+        total = sum(record_loss(model, *record) for record in records)
+        (total / sum(trained[1:].sum() for _, trained in records)).backward()
+        assert torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP) > CLIP, "the clipping must bite"
+        optimizer.step()
+    return model.state_dict()
+
+
+def compare(job, folder, family, layout, **changes):
+    """Every rank must call it, with the same folder. A family's checkpoint is saved there once."""
+    base, data = folder / family, folder / "data.jsonl"
+    job.channel.on_root(lambda: base.exists() or (save_published(base, family, **changes), write_lines(RECORDS, data)))
+    for packed in (True, False):
+        run = Path(job.channel.on_root(lambda: tempfile.mkdtemp(dir=folder))) / "run"
+        words = f"--workload llm --base-model {base} --data {data} --context {CONTEXT} --holdout 0 --backend cpu "
+        words += f"--steps {STEPS} --global-batch-size {BATCH} --lr {RATE} --momentum 0.9 --clip-norm {CLIP} "
+        words += f"--schedule constant --out {run} {layout} {'' if packed else '--no-pack'}"
+        with redirect_stderr(io.StringIO()) as printed, redirect_stdout(printed):
+            try:
+                status = main(words.split())
+            except SystemExit as leaving:
+                status = leaving.code
+        log = "".join(job.channel.allgather(printed.getvalue()))
+        if status != 2 or "add --no-pack" not in log:
+            break
+    if status:
+        message = log.partition("hpcddp: error: ")[2].strip() or log[-1500:]
+        return Outcome("refused" if status == 2 else "WRONG", message.replace(f"{folder}/", ""), packed, log)
+    verdict, detail = job.channel.on_root(lambda: _judge(run, str(base), str(data), packed))
+    return Outcome(verdict, detail, packed, log)
+
+
+def _judge(run, base, data, packed):
     try:
-        weights, history = world.job.channel.together(train)
-    except hpcddp.UsageError as refusal:
-        print(refusal, file=sys.stderr) if world.rank == 0 else None
-        return "refused"
-    close = torch.allclose(torch.tensor(history), torch.tensor(plain[1]), rtol=1e-4)
-    right = world.job.channel.on_root(lambda: close and families.largest_gap(weights, plain[0]) < 1e-5)
-    return "matches" if right else "WRONG"
+        export(run, run.with_name("export"))
+        found = load_published(run.with_name("export"))
+    except Exception as error:
+        return "WRONG", f"its export: {error!r}"
+    expected = train_plainly(base, data, packed)
+    classes = [read(f"{each}/config.json")["architectures"] for each in (base, found.name_or_path)]
+    gap, key = max((float((value - expected[key]).abs().max()), key) for key, value in found.state_dict().items())
+    return "matches" if gap < TOLERANCE and classes[0] == classes[1] else "WRONG", f"{gap:.1e} in {key}"
 
 
-def sweep(names):
-    table = defaultdict(list)
-    with hpcddp.init(backend="cpu") as world:
-        for family in names:
-            made = tiny_model(family)
-            row = tuple(outcome(world, *made, layout) for layout in LAYOUTS) if made else ("not built",) * len(LAYOUTS)
-            table[row].append(family)
-            if world.rank == 0:
-                print(family, *row, file=sys.stderr, flush=True)
-        for row, members in sorted(table.items()) if world.rank == 0 else ():
-            print("|", " | ".join(row), "|", ", ".join(members), "|")
-    return int(any("WRONG" in row for row in table))
+def all_families():
+    """The popular ones, and every other that ships a tensor plan, or whose text model does."""
+    names = {**modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, **modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES}
+    configs = {name: transformers.CONFIG_MAPPING[name] for name in sorted(names) if name in transformers.CONFIG_MAPPING}
+    others = [name for name, kind in configs.items() if kind.base_model_tp_plan or "text_config" in kind.sub_configs]
+    return list(dict.fromkeys([*POPULAR, *others]))
+
+
+def _can_judge(folder, family):
+    """Whether transformers alone trains a tiny model of the family, and draws no random numbers meanwhile."""
+    try:
+        model = load_published(save_published(folder / family, family)).train()
+        before = torch.get_rng_state()
+        record_loss(model, np.arange(10, 30), np.ones(20, bool)).backward()
+    except Exception as error:  # any at all: it may not like these sizes
+        print(f"{family}: not built ({str(error).strip()[:200]!r})", flush=True)
+        return False
+    return torch.equal(before, torch.get_rng_state())
+
+
+def sweep(families, layouts, page_path):
+    job, table = join_job(Options()), {}
+    with tempfile.TemporaryDirectory() as own:
+        folder = Path(job.channel.broadcast(own))
+        os.environ["HPCDDP_CACHE"], os.fsync = str(folder / "cache"), lambda descriptor: None
+        job.channel.on_root(lambda: write_lines(RECORDS, folder / "data.jsonl"))
+        for family in families:
+            table[family] = {}
+            for name in layouts if job.channel.on_root(lambda: _can_judge(folder, family)) else ():  # noqa: B023
+                outcome = table[family][name] = compare(job, folder, family, LAYOUTS.get(name, name))
+                if job.rank == 0:
+                    print(family, name, "" if outcome.packed else "unpacked", *outcome[:2], flush=True)
+        job.channel.barrier()
+    if page_path and job.rank == 0:
+        page_path.write_text(page(table, LAYOUTS))
+    return int(any(outcome.verdict == "WRONG" for row in table.values() for outcome in row.values()))
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("families", nargs="*")
+    parser.add_argument("--layouts", default=",".join(LAYOUTS), help="names of the table's columns, or flags of train")
+    parser.add_argument("--page", type=Path, help="write the table to this file")
+    given = parser.parse_args()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
-    sys.exit(sweep(sys.argv[1:] or with_plans()))
+    transformers.logging.disable_progress_bar()
+    sys.exit(sweep(given.families or all_families(), given.layouts.split(","), given.page))

@@ -41,13 +41,6 @@ def scores_text(config: Any) -> bool:
     return bool(getattr(config, _MARK, False))
 
 
-def auto_class(config: Any) -> Any:
-    """The class of transformers that builds the model to train."""
-    import transformers
-
-    return transformers.AutoModelForSequenceClassification if scores_text(config) else transformers.AutoModelForCausalLM
-
-
 def is_encoder(config: Any) -> bool:
     """Whether each token sees the whole text, as in BERT."""
     import transformers

@@ -15,6 +15,7 @@ from hpcddp.backends.attention import AttentionCall, AttentionKernel, Scoring, T
 from hpcddp.compat import mark_any_length
 from hpcddp.errors import UsageError
 from hpcddp.workloads.llm.attention import attention_of, mask_of, without_mask
+from hpcddp.workloads.llm.stock import from_config
 
 _ONLY_PASSING = ("position_ids", "cache_position")  # tensors that models give to attention, and that it does not use
 Attend = Callable[..., Tensor]
@@ -71,8 +72,6 @@ def install_masks(model: Any) -> None:
 
 def attention_calls(config: Any, context: int) -> list[AttentionCall]:
     """The kinds of call that a model of this configuration makes in training, from a pass on the meta device."""
-    from transformers import AutoModelForCausalLM
-
     calls: dict[AttentionCall, None] = {}
 
     def note(query: Tensor, key: Tensor, value: Tensor, records: RecordTables, scoring: Scoring) -> Tensor:
@@ -81,7 +80,7 @@ def attention_calls(config: Any, context: int) -> list[AttentionCall]:
 
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(_without_reads(config), trust_remote_code=False)
+            model = from_config(_without_reads(config))
         _install(model, "shapes", note)
         positions = torch.arange(8, device="meta")[None]
         inputs = without_mask({"input_ids": positions, "position_ids": positions})

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -14,8 +15,8 @@ from hpcddp.workloads.llm import adapters
 from hpcddp.workloads.llm.data import LlmData
 from hpcddp.workloads.llm.embeddings import grow_vocabulary, token_layers, untrained_rows, with_vocabulary
 from hpcddp.workloads.llm.file_names import FileNames
-from hpcddp.workloads.llm.heads import auto_class
 from hpcddp.workloads.llm.lora_targets import also_matching, choose_targets
+from hpcddp.workloads.llm.stock import auto_class, from_config, has_towers, quietly, without_towers
 
 _PRECISION = Precision()  # no value of --precision changes how the weights are stored
 
@@ -27,7 +28,7 @@ def model_to_train(llm: LlmData) -> nn.Module:
         _check_growth(llm)
     if llm.from_scratch:
         with repeatable_initialisation():
-            model = _from_config(with_vocabulary(llm.config, llm.vocabulary_size))
+            model = from_config(with_vocabulary(llm.config, llm.vocabulary_size), _PRECISION.stored, _has_towers(llm))
     else:
         model = _pretrained(llm)
         if grows:
@@ -40,10 +41,11 @@ def model_to_train(llm: LlmData) -> nn.Module:
     return trained
 
 
-def outline_of(config: Any, vocabulary_size: int | None = None) -> Any:
+def outline_of(config: Any, vocabulary_size: int | None = None, towers: bool = False) -> Any:
     """The stock model on the meta device, which has its names and shapes."""
+    size = vocabulary_size or config.get_text_config().vocab_size
     with torch.device("meta"):
-        return _from_config(with_vocabulary(config, vocabulary_size or config.get_text_config().vocab_size))
+        return from_config(with_vocabulary(config, size), _PRECISION.stored, towers)
 
 
 def scoring_class(config: Any) -> str | None:
@@ -58,8 +60,11 @@ def reads_records(llm: LlmData) -> bool:
     return not ("prepare" in own and own & {"dataset", "stream"})
 
 
-def _from_config(config: Any) -> Any:
-    return auto_class(config).from_config(config, dtype=_PRECISION.stored, trust_remote_code=False)
+def _has_towers(llm: LlmData) -> bool:
+    """A run that is resumed or evaluated keeps the towers if its files hold them."""
+    if llm.hpcddp_source.get("exact"):
+        return bool(llm.hpcddp_source.get("towers"))
+    return bool(llm.hpcddp_resumed and not (llm.hpcddp_resumed.get("base_model") or {}).get("text_only"))
 
 
 def _pretrained(llm: LlmData) -> Any:
@@ -72,16 +77,18 @@ def _pretrained(llm: LlmData) -> Any:
     fix = "give --base-model the causal language model that it was made from"
     if new_run and (name := scoring_class(llm.config)):
         raise UsageError(f"{llm.base_model} is a {name}, which scores text and has no head that writes it; {fix}.")
-    loader: Any = transformers.AutoModelForCausalLM
-    model, report = loader.from_pretrained(
-        llm.repository.weights_folder(),
-        config=copy.deepcopy(llm.config),
-        use_safetensors=True,
-        use_kernels=False,  # or transformers swaps layers for kernels that it downloads from the Hub and runs
-        output_loading_info=True,
-        dtype=_PRECISION.stored if llm.lora_rank is None else _PRECISION.frozen,
-        trust_remote_code=False,
-    )
+    with quietly() if has_towers(llm.config) else nullcontext():  # or a text class would report each tower's tensor
+        model, report = auto_class(llm.config).from_pretrained(
+            llm.repository.weights_folder(),
+            config=copy.deepcopy(llm.config),
+            use_safetensors=True,
+            use_kernels=False,  # or transformers swaps layers for kernels that it downloads from the Hub and runs
+            output_loading_info=True,
+            dtype=_PRECISION.stored if llm.lora_rank is None else _PRECISION.frozen,
+            trust_remote_code=False,
+        )
+    if not _has_towers(llm):
+        without_towers(model)
     if new_run and (missing := [name for name, _ in model.named_parameters() if name in report["missing_keys"]]):
         raise UsageError(
             f"the files of {llm.base_model} lack {name_some(missing, 3)}, which a {type(model).__name__} needs and "

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from hpcddp.workloads.llm.heads import auto_class
+from hpcddp.workloads.llm.stock import from_config
 
 _VOCABULARY = 64
 _MOST_PARAMETERS = 200_000_000
@@ -19,15 +19,15 @@ class NoCopy(Exception):
 
 def narrow_copy(config: Any, window: int) -> Any:
     """Every layer of the model, with random weights and as few of them as its family allows."""
-    cause, kind = "it is too large", auto_class(config)
+    cause = "it is too large"
     for narrowness in ("heads and their size", "heads", "neither"):
         try:
             narrow = _narrowed(config, window, narrowness)
             with torch.device("meta"):
-                outline = kind.from_config(copy.deepcopy(narrow), trust_remote_code=False)
+                outline = from_config(narrow)
             if outline.num_parameters() > _MOST_PARAMETERS:
                 continue
-            model = kind.from_config(narrow, dtype=torch.float32, trust_remote_code=False)
+            model = from_config(narrow)
             _run_both_ways(model.eval().requires_grad_(False))
             return model
         except Exception as error:  # families tie their sizes together in too many ways to foresee
@@ -36,7 +36,8 @@ def narrow_copy(config: Any, window: int) -> Any:
 
 
 def _narrowed(config: Any, window: int, narrowness: str) -> Any:
-    text = copy.deepcopy(config.get_text_config())
+    narrow = copy.deepcopy(config)
+    text = narrow.get_text_config()
     sizes = {name: 32 for name in vars(text) if name.endswith(_INNER_SIZES)}
     sizes |= {"vocab_size": _VOCABULARY, "vocab_size_per_layer_input": _VOCABULARY}
     sizes |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "sliding_window": window}
@@ -51,7 +52,7 @@ def _narrowed(config: Any, window: int, narrowness: str) -> Any:
         derived = isinstance(getattr(type(text), name, None), property)
         if isinstance(current, int) and current and not derived:
             setattr(text, name, size)
-    return text
+    return narrow
 
 
 def _run_both_ways(model: Any) -> None:

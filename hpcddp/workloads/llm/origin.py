@@ -9,6 +9,7 @@ from hpcddp.storage.safetensors import locate
 from hpcddp.workloads.llm.adapters import settings_in
 from hpcddp.workloads.llm.data import LlmData
 from hpcddp.workloads.llm.models import reads_records
+from hpcddp.workloads.llm.stock import in_towers
 
 
 def describe_base_model(llm: LlmData, model: Any) -> BaseModel:
@@ -26,6 +27,7 @@ def describe_base_model(llm: LlmData, model: Any) -> BaseModel:
         added_tokens={llm.tokenizer.convert_ids_to_tokens(token): token for token in llm.new_tokens},
         stop_tokens=_stop_tokens(llm),
         lora=settings_in(vars(lora)) if lora is not None and lora.peft_type == "LORA" else None,
+        text_only=not in_towers(llm.config, dict(model.named_parameters())),
     )
 
 

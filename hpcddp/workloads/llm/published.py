@@ -8,16 +8,20 @@ import torch
 from hpcddp.workloads.llm.adapters import PREFIX
 from hpcddp.workloads.llm.embeddings import token_layers
 from hpcddp.workloads.llm.heads import scores_text
+from hpcddp.workloads.llm.stock import from_config, has_towers
 
 
 def published_outline(config: Any, model: Any) -> tuple[Any, dict[str, str]]:
-    """That class on the meta device, and its paths for those of the text `model`. None if the class is the model's."""
+    """That class on the meta device, and its paths for those of the text `model`. None if it has no towers."""
     import transformers
 
     kind = getattr(transformers, (config.architectures or [""])[0], None)
-    if scores_text(config):
+    if not has_towers(config):
         return None, {}
-    if kind is None or type(model.config) is type(config) or kind.config_class is not type(config):
+    if type(model.config) is type(config):
+        with torch.device("meta"):
+            return from_config(config, towers=True), {}
+    if scores_text(config) or kind is None or kind.config_class is not type(config):
         return None, {}
     with torch.device("meta"):
         whole = kind(copy.deepcopy(config))

@@ -15,6 +15,7 @@ from hpcddp.errors import UsageError
 from hpcddp.storage.safetensors_header import file_tensors, files_at
 from hpcddp.storage.weights import LazyTensor, lazy_safetensors
 from hpcddp.workloads.llm.heads import is_encoder
+from hpcddp.workloads.llm.stock import auto_class
 
 PACKAGES = ("transformers", "tokenizers", "safetensors", "datasets", "peft", "jinja2")
 CONFIG_FILES = ["config.json", "generation_config.json"]
@@ -109,12 +110,12 @@ class Repository:
         except Exception as error:  # each family validates its settings in its own way
             raise UsageError(f"cannot use {folder / 'config.json'}: {error}. Correct the file.") from None
         encoder = is_encoder(config)
-        if config.is_encoder_decoder or not (encoder or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
+        if config.is_encoder_decoder or not (encoder or auto_class(config)):
             raise UsageError(f"{self.name} is of type {kind}, not a causal language model; give --base-model one.")
         if attention is not None:
             try:
                 with torch.device("meta"):
-                    loader: Any = transformers.AutoModel if encoder else transformers.AutoModelForCausalLM
+                    loader: Any = transformers.AutoModel if encoder else auto_class(config)
                     loader.from_config(copy.deepcopy(config), trust_remote_code=False)
             except ValueError as error:
                 cause = str(error).partition(". ")[0]

@@ -20,6 +20,7 @@ from hpcddp.workloads.llm.embeddings import token_layers, with_rows
 from hpcddp.workloads.llm.file_names import FileNames, Tensors
 from hpcddp.workloads.llm.models import outline_of
 from hpcddp.workloads.llm.published import published_outline, renamed
+from hpcddp.workloads.llm.stock import in_towers
 
 _MERGE = "or export it with --merge and give that folder as --base-model"
 
@@ -61,7 +62,8 @@ def describe_source(llm: LlmData, saved: SavedModel, fields: Mapping[str, Any], 
             )
         if lora and llm.lora_rank and (llm.lora_alpha or 2 * llm.lora_rank) != lora["lora_alpha"]:
             log.info(f"{saved.path} has --lora-alpha {lora['lora_alpha']:g}; its adapters are scaled to act the same")
-    return {"lora": lora, "lora_targets": fields.get("lora_targets"), "stop_tokens": stops or [], "exact": exact}
+    found = {"lora": lora, "lora_targets": fields.get("lora_targets"), "stop_tokens": stops or [], "exact": exact}
+    return found | {"towers": saved.step is not None and bool(in_towers(llm.config, saved.tensors))}
 
 
 def _read_json(path: Path) -> dict[str, Any]:
@@ -117,8 +119,10 @@ def fit_source(llm: LlmData, model: Any, keys: Collection[str], saved: SavedMode
 
 def _plain_parts(llm: LlmData, outline: Any, saved: SavedModel) -> tuple[Tensors, Tensors, Tensors]:
     """The weights by their plain keys, the adapters, and what belongs to neither."""
-    trained = {key: tensor for key, tensor in saved.tensors.items() if is_adapter(key)}
-    others = {plain_key(key): tensor for key, tensor in saved.tensors.items() if key not in trained}
+    towers = set(in_towers(llm.config, saved.tensors))  # no text has changed them
+    text = {key: tensor for key, tensor in saved.tensors.items() if key not in towers}
+    trained = {key: tensor for key, tensor in text.items() if is_adapter(key)}
+    others = {plain_key(key): tensor for key, tensor in text.items() if key not in trained}
     if saved.step is not None:
         return others, trained, {}
     names = FileNames(outline, others)

@@ -24,10 +24,11 @@ from hpcddp.workloads.llm.kernels import KernelUse, NoKernel
 from hpcddp.workloads.llm.loss import Shaping
 from hpcddp.workloads.llm.narrow import NoCopy, narrow_copy
 from hpcddp.workloads.llm.objective import body_of
+from hpcddp.workloads.llm.stock import quietly
 
 # An unpacked row gets a mask only to spare the model a read on the host. In a longer one the mask costs more.
 LONGEST_OPTIONAL_MASK = 4096
-_RULES = 6  # raise it when the trial or the masks change, so that no cached verdict is used
+_RULES = 7  # raise it when the trial or the masks change, so that no cached verdict is used
 _WINDOW = 4
 _LENGTHS = (7, 10)
 _ROW = 20
@@ -87,21 +88,14 @@ def check_rows(config: Any, name: str, context: int, packed: bool, trial: Trial)
 
 
 def _trial(config: Any, context: int) -> Trial:
-    import transformers
-
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()  # its remarks would be about the copy
-    try:
-        with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            torch.manual_seed(0)
-            try:
-                model = narrow_copy(config, _WINDOW if any(RecordMasks.of(config, context).windows.values()) else _ROW)
-            except NoCopy as error:
-                return Trial(f"no small copy of it runs, to show that they stay apart ({error})")
-            return _try_copy(model, _length_problem(config, context) or _packing_problem(model))
-    finally:
-        transformers.logging.set_verbosity(verbosity)
+    with torch.random.fork_rng(devices=[]), warnings.catch_warnings(), quietly():  # remarks would be about the copy
+        warnings.simplefilter("ignore")
+        torch.manual_seed(0)
+        try:
+            model = narrow_copy(config, _WINDOW if any(RecordMasks.of(config, context).windows.values()) else _ROW)
+        except NoCopy as error:
+            return Trial(f"no small copy of it runs, to show that they stay apart ({error})")
+        return _try_copy(model, _length_problem(config, context) or _packing_problem(model))
 
 
 def _try_copy(model: Any, problem: str | None) -> Trial:
