@@ -54,6 +54,15 @@ def test_dpo_equals_a_plain_loop(family, more):
     assert lines[-1]["train"]["accuracy"] > 0.8 and lines[-1]["train"]["margin"] > 0.1
 
 
+def test_a_prompt_is_computed_once(base, monkeypatch):
+    computed, forward = [], torch.nn.Embedding.forward
+    words, tokenizer = command(base, "--no-compare-params", steps=1), transformers.AutoTokenizer.from_pretrained(base)
+    monkeypatch.setattr(torch.nn.Embedding, "forward", lambda *all: computed.append(all[1].numel()) or forward(*all))
+    assert main(words) == 0
+    pairs = [preferences.tokens_of(tokenizer, pair) for pair in PAIRS]
+    assert computed[-1] == sum(len(chosen) + len(rejected) - prompt - 1 for prompt, (chosen, rejected) in pairs)
+
+
 def test_simpo_is_one_method_and_needs_no_starting_model(base):
     assert main(command(base, workload=SIMPO)) == 0
     assert gap(weights(), train_plainly(base, preferences.simpo)[0]) < 1e-5 and not STORED.exists()

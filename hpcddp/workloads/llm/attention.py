@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from hpcddp.backends.attention import first_keys, hidden_keys
+from hpcddp.workloads.llm.shared_prompts import taking_shared_prompts
 
 BY_RECORD = "hpcddp_by_record"  # the names under which transformers knows the functions below
 AS_ONE_ROW = "hpcddp_as_one_row"
@@ -83,7 +84,9 @@ def use_attention(model: Any, name: str) -> None:
     """Has one model attend by `BY_RECORD` or `AS_ONE_ROW`. A call without `record_lengths` gets transformers' SDPA."""
     import transformers
 
-    transformers.AttentionInterface.register(name, {BY_RECORD: _by_record, AS_ONE_ROW: _as_one_row}[name])
+    transformers.AttentionInterface.register(
+        name, taking_shared_prompts({BY_RECORD: _by_record, AS_ONE_ROW: _as_one_row}[name])
+    )
     transformers.AttentionMaskInterface.register(name, transformers.AttentionMaskInterface()["sdpa"])
     model.set_attn_implementation(name)
 

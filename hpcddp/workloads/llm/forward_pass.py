@@ -17,7 +17,7 @@ from hpcddp.parallel.model import ParallelModel
 from hpcddp.parallel.tensor.styles import HEAD
 from hpcddp.parallel.tensor.vocabulary import Vocabulary
 from hpcddp.runs.result import Kernels
-from hpcddp.workloads.llm.attention import AS_ONE_ROW, BY_RECORD, RecordMasks, use_attention
+from hpcddp.workloads.llm.attention import AS_ONE_ROW, BY_RECORD, RecordLengths, RecordMasks, use_attention
 from hpcddp.workloads.llm.batches import holds_records, join_records, short_row, trim_rows, with_padding_as_record
 from hpcddp.workloads.llm.kernels import KernelUse, NoKernel, attention_calls, install_masks
 from hpcddp.workloads.llm.loss import ChunkedLoss, Shaping
@@ -31,6 +31,7 @@ from hpcddp.workloads.llm.objective import (
     body_of,
     numbered,
 )
+from hpcddp.workloads.llm.shared_prompts import share_prompts
 from hpcddp.workloads.llm.trial import LONGEST_OPTIONAL_MASK, Trial, class_name
 
 _BRIEF_TOKENS, _BRIEF_CHUNKS = 256, 3  # of the batch that the reference check repeats on a CPU
@@ -45,6 +46,7 @@ class Batching:
     packed: bool = False  # its rows have little padding
     kernel: KernelUse | None = None  # that keeps its records apart
     joins: bool = False  # its records become one row without padding
+    shares: bool = False  # they are pairs, and each one's prompt is then computed once
     trims: bool = False  # or else its rows lose the padding that all of them have
     selects: bool = False  # only trained positions reach the output layer
     multiple: int = 1  # of tokens, that a row must have
@@ -81,15 +83,21 @@ class ObjectivePass(ForwardPass):
             inputs, target, lengths = join_records(inputs, target, batching.multiple)
         elif records and target is not None and batching.trims:
             inputs, target = trim_rows(inputs, target, batching.multiple)
+        if lengths is not None and batching.shares:
+            short, short_target, shared = share_prompts(inputs, target, lengths.lengths, batching.multiple)
+            moved, targets, shared = self._to_device((short, self._targets(short_target), shared))
+            return shared.added_to(self._keywords(moved, inputs, target, lengths)), targets
         moved, targets = self._to_device((inputs, None if target is None else self._targets(target)))
-        if not records:
-            return moved, targets
-        use = batching.kernel
+        return self._keywords(moved, inputs, target, lengths) if records else moved, targets
+
+    def _keywords(self, moved: Any, inputs: Any, target: Any, lengths: RecordLengths | None) -> dict[str, Any]:
+        """Adds what keeps the records apart to the inputs on the device. The other arguments are on the host."""
+        use, masks = self.batching.kernel, self.batching.masks
         if use is None:
-            return (lengths or batching.masks).added_to(moved), targets
+            return (lengths or masks).added_to(moved)
         if inputs["input_ids"].shape[1] % use.kernel.multiple:  # rows that stay rows, of a length that it cannot take
-            return batching.masks.added_to(moved), targets
-        return use.added_to(moved, with_padding_as_record(inputs, target), self._to_device), targets
+            return masks.added_to(moved)
+        return use.added_to(moved, with_padding_as_record(inputs, target), self._to_device)
 
     def _targets(self, target: Any) -> Targets:
         places = (tokens_of(target).flatten() != IGNORED).nonzero().flatten() if self.batching.selects else None
@@ -159,8 +167,10 @@ def choose_pass(
     if loss is None and _has_dropout(layer):
         return stock_pass(model, batching.masks, "its output layer has dropout, which draws by the shape")
     changes, multiple = _why_same_shapes(model, trial), model.mesh.tensor if model.config.sequence_parallel else 1
+    twice = changes or trial.why_not_shared or _why_prompts_twice(family)
+    pairs, batching = batching.shares, replace(batching, shares=batching.shares and not twice)
     # Joining packed rows saves little, and a compiled block is best served by one shape.
-    fixed = bool(changes) or (model.config.compile and batching.packed)
+    fixed = bool(changes) or (model.config.compile and batching.packed and not batching.shares)
     use, unused = _choose_kernel(model, trial, context, attention, fixed)
     masked = None if use else changes or _why_masks(model, trial, context)
     if use:
@@ -181,6 +191,8 @@ def choose_pass(
     chosen.kernels = Kernels(way, "chunked" if loss else "chunked_calls", unused)
     parts = [f"masked attention, since {masked}" if masked else f"attention by {way if use else 'record'}"]
     parts += [f"no {name}, since {reason}" for name, reason in unused.items()]
+    if pairs and batching.joins:
+        parts.append(f"each prompt twice, since {twice}" if twice else "each prompt once")
     parts.append("the loss in chunks" + ("" if loss else f", each by a call of its {class_name(layer)}"))
     if pays and not (masked or model.config.activation_checkpointing):
         parts.append(f"no lean blocks, since {trial.why_not_lean}" if trial.why_not_lean else "lean blocks")
@@ -252,6 +264,11 @@ def _why_untried(model: ParallelModel, trial: Trial) -> str | None:
     if foreign := sorted(kind for kind in kinds - {*trial.classes} if not kind.startswith(("torch.nn.", "peft."))):
         return f"it has a {foreign[0]}, which was not tried"
     return trial.problem
+
+
+def _why_prompts_twice(family: Any) -> str | None:
+    balanced = getattr(family.config.get_text_config(), "router_aux_loss_coef", None)
+    return "each side has a router loss of its own" if balanced else None
 
 
 def _why_masks(model: ParallelModel, trial: Trial, context: int) -> str | None:

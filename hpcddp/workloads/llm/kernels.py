@@ -15,6 +15,7 @@ from hpcddp.backends.attention import AttentionCall, AttentionKernel, Scoring, T
 from hpcddp.compat import mark_any_length
 from hpcddp.errors import UsageError
 from hpcddp.workloads.llm.attention import attention_of, mask_of, without_mask
+from hpcddp.workloads.llm.shared_prompts import taking_shared_prompts
 from hpcddp.workloads.llm.stock import from_config
 
 _ONLY_PASSING = ("position_ids", "cache_position")  # tensors that models give to attention, and that it does not use
@@ -106,7 +107,7 @@ def _install(model: Any, label: str, attend: Attend | None) -> None:
 
     own = "eager" if attention_of(model).endswith("eager") else "sdpa"
     name = f"hpcddp_{zlib.crc32(label.encode()):x}_or_{own}"  # transformers would act on a word such as "flash"
-    transformers.AttentionInterface.register(name, partial(_attention, attend, own))
+    transformers.AttentionInterface.register(name, taking_shared_prompts(partial(_attention, attend, own)))
     transformers.AttentionMaskInterface.register(name, transformers.AttentionMaskInterface()[own])
     model.set_attn_implementation(name)
 

@@ -16,7 +16,7 @@ from torch.utils.data import default_collate
 
 from hpcddp.backends.attention import PlainAttention
 from hpcddp.data.cache import cached
-from hpcddp.data.token_rows import make_row
+from hpcddp.data.token_rows import IGNORED, make_row
 from hpcddp.errors import UsageError
 from hpcddp.parallel.lean_blocks import make_lean
 from hpcddp.workloads.llm.attention import BY_RECORD, RecordLengths, RecordMasks, attention_of, use_attention
@@ -24,11 +24,12 @@ from hpcddp.workloads.llm.kernels import KernelUse, NoKernel
 from hpcddp.workloads.llm.loss import Shaping
 from hpcddp.workloads.llm.narrow import NoCopy, narrow_copy
 from hpcddp.workloads.llm.objective import body_of
+from hpcddp.workloads.llm.shared_prompts import share_prompts
 from hpcddp.workloads.llm.stock import quietly
 
 # An unpacked row gets a mask only to spare the model a read on the host. In a longer one the mask costs more.
 LONGEST_OPTIONAL_MASK = 4096
-_RULES = 7  # raise it when the trial or the masks change, so that no cached verdict is used
+_RULES = 8  # raise it when the trial or the masks change, so that no cached verdict is used
 _WINDOW = 4
 _LENGTHS = (7, 10)
 _ROW = 20
@@ -49,6 +50,7 @@ class Trial(NamedTuple):
     why_no_objective: str | None = _UNTRIED  # why its logits are more than a shaped linear function of its body
     shaping: tuple[float, float | None] = Shaping()
     why_no_kernel: str | None = _UNTRIED
+    why_not_shared: str | None = _UNTRIED  # why a pair's prompt must be computed twice
     why_not_by_record: str | None = _UNTRIED
     why_not_lean: str | None = _UNTRIED
 
@@ -116,6 +118,7 @@ def _try_copy(model: Any, problem: str | None) -> Trial:
         why_no_objective=_reason(find),
         shaping=shapings[0] if shapings else Shaping(),
         why_no_kernel=problem or _reason(lambda: _try_kernel(model)),
+        why_not_shared=problem or _reason(lambda: _try_shared_prompt(model)),
         why_not_by_record=problem or _reason(lambda: _try_by_record(model)),
         why_not_lean=problem or _reason(lambda: _try_lean(model)),
     )
@@ -191,6 +194,22 @@ def _try_kernel(model: Any) -> str | None:
     finally:
         model.set_attn_implementation(own)
     return None if same else "a kernel would give other results than its masks do"
+
+
+@torch.no_grad()
+def _try_shared_prompt(model: Any) -> str | None:
+    """It fails where a layer other than attention looks at earlier tokens, or counts them."""
+    use, own = KernelUse(PlainAttention(), (None, _WINDOW, _ROW), torch.float32, _ROW), attention_of(model)
+    whole, body = _packed(sum(_LENGTHS)), body_of(model)
+    whole["input_ids"][0, _LENGTHS[0] : _LENGTHS[0] + 5] = whole["input_ids"][0, :5]
+    expected = body(**_masked(model, whole), use_cache=False)[0]
+    short, _, shared = share_prompts(whole, torch.full_like(whole["input_ids"], IGNORED), _LENGTHS, 1)
+    try:
+        use.install(model)
+        found = body(**shared.added_to(use.added_to(short, whole["position_ids"], lambda one: one)), use_cache=False)[0]
+    finally:
+        model.set_attn_implementation(own)
+    return None if _close(found, expected[:, shared.kept]) else "the rejected side would get other results"
 
 
 def _try_by_record(model: Any) -> str | None:

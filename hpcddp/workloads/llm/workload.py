@@ -83,7 +83,7 @@ class Llm(LlmData):
             trial = try_family(family.config, self.row_length, self.attention)  # its settings may be others
             masks = RecordMasks.of(family.config, self.row_length)
         own_masks = self._sample_form.masks is not None and not self._own_method(*_MAKE_BATCHES)
-        batching = Batching(masks, own_masks, self.packed)
+        batching = Batching(masks, own_masks, self.packed, shares=self.reads_pairs)
         return choose_pass(model, trial, self.loss_terms, batching, self.row_length, self.attention)
 
     def hpcddp_plain_inputs(self, inputs: Any) -> Any:
