@@ -5,6 +5,7 @@ first block is given what the stage before sent, and the call of the block after
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -19,6 +20,9 @@ from hpcddp.tensors.nested import call, tensors_in
 
 _FIX = "Add a layers(model) method that lists the modules in the order that they run, or use --strategy fsdp alone."
 _FROM_EVERY_BLOCK = ("output_hidden_states", "output_attentions", "output_router_logits")
+# What Gemma passes beside the hidden states: the keyword of earlier blocks' keys and values, and the method that makes
+# an input for each block from the tokens.
+_SHARED_KEYS, _PER_LAYER = "shared_kv_states", "project_per_layer_inputs"
 
 
 @dataclass(frozen=True)
@@ -49,12 +53,16 @@ def find_decoder(model: nn.Module) -> Decoder | None:
                 continue
             if not count_parameters(child):
                 decoder.everywhere.append(child)
-            elif any(isinstance(module, nn.Embedding) for module in child.modules()):
+            elif _table_in(child) is not None or name.startswith("per_layer_"):
                 decoder.embeddings.append(child)
             else:
                 decoder.head.append(child)
         parent = parent.get_submodule(step)
     return decoder
+
+
+def _table_in(module: nn.Module) -> nn.Embedding | None:
+    return next((each for each in module.modules() if isinstance(each, nn.Embedding)), None)
 
 
 class _StageDone(Exception):
@@ -78,13 +86,15 @@ class DecoderStage(nn.Module):
             decoder.blocks[number].register_forward_pre_hook(partial(self._note_call, number))
         if not first:
             for embedding in decoder.embeddings:
-                table = next(module for module in embedding.modules() if isinstance(module, nn.Embedding))
-                embedding.forward = partial(self._embed, table.embedding_dim, table.weight.dtype)
+                if (table := _table_in(embedding)) is not None:
+                    embedding.forward = partial(self._embed, table.embedding_dim, table.weight.dtype)
             for block in decoder.blocks[: own.start]:
                 block.forward = self._skip
             self.blocks[0].register_forward_pre_hook(self._take, with_kwargs=True)
         if not last:
             decoder.blocks[own.stop].register_forward_pre_hook(self._give, with_kwargs=True, prepend=True)
+        for owner in (module for module in model.modules() if hasattr(type(module), _PER_LAYER)):
+            setattr(owner, _PER_LAYER, partial(self._per_layer_inputs, getattr(owner, _PER_LAYER), own))
 
     def _note_call(self, number: int, *_: Any) -> None:
         self._call["blocks"].append(number)
@@ -99,13 +109,27 @@ class DecoderStage(nn.Module):
         return self._call["skipped"]
 
     def _take(self, block: nn.Module, args: Any, kwargs: Any) -> Any:
-        return change_hidden(lambda _: self._call["received"], args, kwargs)
+        received = self._call["received"]
+        if _SHARED_KEYS in received:
+            kwargs[_SHARED_KEYS].update(received[_SHARED_KEYS])
+        return change_hidden(lambda _: received["hidden"], args, kwargs)
+
+    def _per_layer_inputs(self, make: Callable[..., Tensor], own: range, *args: Any, **kwargs: Any) -> Tensor:
+        """The first stage makes them, and each stage passes on those of the blocks after its own."""
+        if own.start == 0:
+            inputs = make(*args, **kwargs)
+        else:
+            inputs = nn.functional.pad(self._call["received"][_PER_LAYER], (0, 0, own.start, 0))
+        self._call["beside"][_PER_LAYER] = inputs[:, :, own.stop :]
+        return inputs
 
     def _give(self, block: nn.Module, args: Any, kwargs: Any) -> None:
-        raise _StageDone(args[0] if args else kwargs["hidden_states"])
+        if kwargs.get(_SHARED_KEYS):
+            self._call["beside"][_SHARED_KEYS] = dict(kwargs[_SHARED_KEYS])
+        raise _StageDone({"hidden": args[0] if args else kwargs["hidden_states"], **self._call["beside"]})
 
-    def forward(self, inputs: Any, received: Tensor | None) -> Any:
-        self._call |= {"received": received, "blocks": []}
+    def forward(self, inputs: Any, received: dict[str, Any] | None) -> Any:
+        self._call |= {"received": received, "blocks": [], "beside": {}}
         checked, self._call["checked"] = self._call["checked"], True
         try:
             output = call(self._model[0], inputs)
@@ -116,10 +140,10 @@ class DecoderStage(nn.Module):
                 raise
             raise self._refusal(f"{type(error).__name__}: {error}") from error
         finally:
-            self._call["received"] = None
+            self._call["received"] = self._call["beside"] = None
         if self._call["blocks"] != self._order:
             raise self._refusal("it does not call each block once and in order")
-        if not checked and received is not None and received.isfinite().all() and _has_nan(output):
+        if not checked and received is not None and received["hidden"].isfinite().all() and _has_nan(output):
             raise self._refusal("a later block or the head uses an earlier one's output")
         return output
 
