@@ -85,11 +85,12 @@ def write_llm(
             content.get("text_config", content)["vocab_size"] = size
             content.update(dict.fromkeys(content.keys() & {"vocab_size"}, size))
         _patch_config(content, model, weights, fields.get("attention"), dtype)
-    loaded = {key: tensor for key, tensor in stored.items() if key not in names.unused}
+    loaded = {key: tensor for key, tensor in stored.items() if key not in names.unused and not tensor.widened}
     if scorer:  # it is another class than the base model, whose names and other heads would confuse its readers
         names, whole = FileNames(model, {}), FileNames(outline_of(config, size, towers=True), stored).in_model()
         names.unused = {key: whole[key] for key in in_towers(config, whole)}
-    _write_shards(_cast(names.in_files(weights), loaded, dtype) | names.unused, folder)
+    unused = {key: cast(key, each, dtype) if each.widened else each for key, each in names.unused.items()}
+    _write_shards(_cast(names.in_files(weights), loaded, dtype) | unused, folder)
     return f"a {(content.get('architectures') or [type(model).__name__])[0]} in {dtype_name(dtype)}"
 
 
@@ -141,6 +142,7 @@ def _patch_config(
     untied = len({model.get_parameter(key) for key in tables}) < len({weights[key] for key in tables})
     for part in (content, text):
         part.update(dict.fromkeys(part.keys() & {"dtype", "torch_dtype"}, dtype_name(dtype)))
+        part.pop("quantization_config", None)
         if untied:  # as after merging an adapter into the output layer
             part["tie_word_embeddings"] = False
     # Some families compute otherwise under sdpa: Gemma 2 leaves out its soft cap. Older versions read the second key.

@@ -29,6 +29,14 @@ class StoredWeight:
     def __getitem__(self, where: tuple[slice, ...]) -> Tensor:
         return read_slice(self, where)
 
+    def read(self, ranges: list[range], values: Tensor) -> None:
+        """Fills `values` with the block that has these indices in each dimension."""
+        # Mapped pages count as a process's memory until the file is closed, so it is opened for a few rows at a time.
+        count = max(1, _MAPPED_BYTES // (math.prod(self.shape[1:]) * self.dtype.itemsize))
+        for start in range(0, len(values), count):
+            part = [ranges[0][start : start + count], *ranges[1:]]
+            values[start : start + count] = _mapped(self)[tuple(slice(each.start, each.stop) for each in part)]
+
 
 def locate(path: str | os.PathLike[str]) -> tuple[str, str | None, str]:
     """The model, revision and file that a path stands for. The Hub's cache has them in its folders' names."""
@@ -71,11 +79,7 @@ def read_slice(stored: StoredWeight, where: tuple[slice, ...] = (), dtype: torch
         return values
     if not ranges:
         return values.copy_(_mapped(stored))
-    # Mapped pages count as a process's memory until the file is closed, so it is opened for a few rows at a time.
-    rows, count = ranges[0], max(1, _MAPPED_BYTES // (math.prod(stored.shape[1:]) * stored.dtype.itemsize))
-    for start in range(0, len(rows), count):
-        part = rows[start : start + count]
-        values[start : start + count] = _mapped(stored)[(slice(part.start, part.stop), *where[1:])]
+    stored.read(ranges, values)
     return values
 
 

@@ -30,6 +30,7 @@ from hpcddp.storage.manifest import (
     step_of,
     verify_files,
 )
+from hpcddp.storage.quantized import WidenedWeight, plain_weights
 from hpcddp.storage.safetensors_header import files_at
 from hpcddp.tensors.host import from_array
 from hpcddp.tensors.objects import from_bytes
@@ -45,6 +46,7 @@ class LazyTensor:
     dtype: torch.dtype
     read: Callable[[], Tensor]
     read_block: Callable[[Block], Tensor] | None = None  # where a part can be read without the rest
+    widened: bool = False  # its file has it quantized
 
     def __getitem__(self, where: Block) -> Tensor:
         return self.read_block(where) if self.read_block and where else self.read()[where]
@@ -110,9 +112,12 @@ def open_weights(source: Path, ema: bool = False) -> Iterator[SavedModel]:
 
 def lazy_safetensors(files: list[Path]) -> dict[str, LazyTensor]:
     """The tensors in these files, by key. No file stays open."""
-    stored = safetensors.stored_weights(files)
+    stored = plain_weights(files)
     readers = {key: partial(safetensors.read_slice, each) for key, each in stored.items()}
-    return {key: LazyTensor(stored[key].shape, stored[key].dtype, read, read) for key, read in readers.items()}
+    return {
+        key: LazyTensor(each.shape, each.dtype, readers[key], readers[key], isinstance(each, WidenedWeight))
+        for key, each in stored.items()
+    }
 
 
 def _no_average(source: Path) -> UsageError:

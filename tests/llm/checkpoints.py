@@ -1,9 +1,15 @@
 """Tiny checkpoints of any family, saved as its publisher saves them: in bfloat16, and with their towers."""
 
+import re
+import shutil
+
+import safetensors.torch
 import torch
 import transformers
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from hpcddp.workloads.llm.stock import auto_class
+from tests.llm.bases import change, change_tensors, tensors_in
 from tests.llm.tiny import SIZES, make_tokenizer
 
 MOST_PARAMETERS = 3_000_000
@@ -107,3 +113,52 @@ def load_published(folder):
     model, report = loader.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     assert not any(report.values()), report
     return model
+
+
+def save_in_fp8(folder, family, tile=(8, 16), **changes):
+    """With a scale for each tile of a block's matrices, as DeepSeek has, or with None for each matrix, as Mistral has.
+
+    Returns the tensors that these stand for.
+    """
+    plain = {}
+
+    def quantize(tensors):
+        for key in [key for key in tensors if re.search(r"(?<!transformer)\.layers\..*proj\w*\.weight", key)]:
+            rows, columns = tile or tensors[key].shape
+            scales = (1 + torch.rand(-(-len(tensors[key]) // rows), -(-tensors[key].shape[1] // columns))) / 300
+            each = scales.kron(torch.ones(rows, columns))[tuple(map(slice, tensors[key].shape))]
+            tensors[key] = (tensors[key] / each).to(torch.float8_e4m3fn)
+            tensors[f"{key}_scale_inv"] = scales if tile else scales.squeeze()
+            tensors |= {} if tile else {key.replace("weight", "activation_scale"): torch.ones(())}
+            plain[key] = tensors[key].float() * each
+
+    plain |= tensors_in(save_published(folder, family, **changes))
+    change_tensors(folder, quantize)
+    settings = {"quant_method": "fp8", "weight_block_size": tile, "activation_scheme": "dynamic" if tile else "static"}
+    change(f"{folder}/config.json", quantization_config=settings)
+    return plain
+
+
+def save_in_mxfp4(folder):
+    """gpt-oss with random codes for its experts. Returns the tensors that transformers makes of them."""
+    plain = tensors_in(save_published(folder, "gpt_oss", intermediate_size=64))
+
+    def quantize(tensors):
+        for key in [key for key in tensors if re.search(r"experts\.\w+proj$", key)]:
+            experts, inputs, outputs = tensors.pop(key).shape
+            blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+            scales = torch.randint(120, 124, blocks.shape[:-1], dtype=torch.uint8)
+            tensors |= {f"{key}_blocks": blocks, f"{key}_scales": scales}
+            plain[key] = convert_moe_packed_tensors(blocks, scales)
+
+    change_tensors(folder, quantize)
+    change(f"{folder}/config.json", quantization_config={"quant_method": "mxfp4"})
+    return plain
+
+
+def save_widened_twin(folder, twin, plain):
+    """The same model without quantization."""
+    shutil.copytree(folder, twin)
+    safetensors.torch.save_file(plain, f"{twin}/model.safetensors", {"format": "pt"})
+    change(f"{twin}/config.json", quantization_config=None)
+    return str(twin)

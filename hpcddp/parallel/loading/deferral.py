@@ -6,9 +6,10 @@ transformers itself still renames keys, casts, ties weights and initialises what
 import gc
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +26,7 @@ from hpcddp.patches import replaced
 from hpcddp.storage.safetensors import StoredWeight, locate, read_slice
 
 _repeatable = ContextVar("repeatable", default=False)
+_current: ContextVar["Deferral | None"] = ContextVar("deferral", default=None)
 
 
 @contextmanager
@@ -38,6 +40,16 @@ def repeatable_initialisation() -> Iterator[None]:
         yield
     finally:
         _repeatable.reset(token)
+
+
+def as_slices(weights: Mapping[str, StoredWeight]) -> dict[str, Any]:
+    """A `state_dict` for `from_pretrained` that reads nothing until it must, as that of its own files does."""
+    deferral = _current.get()
+    if deferral is None:
+        return {key: _Slice(partial(read_slice, stored)) for key, stored in weights.items()}
+    for path in {stored.path for stored in weights.values()}:
+        deferral.note_file(path)
+    return {key: deferral.slice_of(stored) for key, stored in weights.items()}
 
 
 class Pending(NamedTuple):
@@ -68,6 +80,7 @@ class Deferral(ExitStack):
     def __enter__(self) -> "Deferral":
         self.enter_context(register_module_parameter_registration_hook(self._on_parameter))
         self.enter_context(register_module_buffer_registration_hook(self._on_buffer))  # type: ignore[arg-type]
+        self.callback(_current.reset, _current.set(self))
         return self
 
     def _on_parameter(self, module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
@@ -95,9 +108,8 @@ class Deferral(ExitStack):
         safe_open, load_state_dict = loader.safe_open, loader.load_state_dict
 
         def open_file(path: str, *args: Any, **kwargs: Any) -> _File:
-            self.loads = True
-            self._files[path] = _identity(path)
-            return _File(safe_open(path, *args, **kwargs), lambda: self._check_file(path), path, self.scope)
+            self.note_file(os.path.abspath(path))
+            return _File(safe_open(path, *args, **kwargs), os.path.abspath(path), self)
 
         def load_pickle(*args: Any, **kwargs: Any) -> dict[str, Any]:
             self.loads = True
@@ -115,6 +127,20 @@ class Deferral(ExitStack):
         # `plain.data = deferred` calls no operator, and would leave a plain tensor without memory.
         descriptor: Any = Tensor.data
         self.enter_context(replaced(Tensor, "data", property(descriptor.__get__, assign_data)))
+
+    def note_file(self, path: str) -> None:
+        """The model is loaded from this file, which must stay as it is."""
+        self.loads, self._files[path] = True, _identity(path)
+
+    def slice_of(self, stored: StoredWeight) -> "_Slice":
+        """Gives deferred tensors for a weight of a noted file."""
+
+        def read() -> Tensor:
+            self._check_file(stored.path)
+            return read_slice(stored)
+
+        recipe = Recipe(View.of(torch.empty(stored.shape, dtype=stored.dtype, device="meta")), read, stored=stored)
+        return _Slice(lambda: defer(self.scope, recipe))
 
     def _check_file(self, path: str) -> None:
         if _identity(path) != self._files[path]:
@@ -165,8 +191,8 @@ class Deferral(ExitStack):
 class _File:
     """An open safetensors file, whose slices are deferred."""
 
-    def __init__(self, file: Any, check: Callable[[], None], path: str, scope: Scope) -> None:
-        self._file, self._check, self._path, self._scope = file, check, os.path.abspath(path), scope
+    def __init__(self, file: Any, path: str, deferral: Deferral) -> None:
+        self._file, self._path, self._deferral = file, path, deferral
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._file, name)
@@ -178,21 +204,16 @@ class _File:
         self._file.__exit__(*error)
 
     def get_slice(self, key: str) -> "_Slice":
-        header, check = self._file.get_slice(key), self._check
-        mapped = self._file.get_tensor(key)  # no page of it is touched
+        header, mapped = self._file.get_slice(key), self._file.get_tensor(key)  # no page of it is touched
         stored = StoredWeight(*locate(self._path), key, tuple(mapped.shape), mapped.dtype, self._path)
-
-        def read() -> Tensor:
-            check()
-            return read_slice(stored)
-
-        recipe = Recipe(View.of(torch.empty_like(mapped, device="meta")), read, stored=stored)
-        return _Slice(header, lambda: defer(self._scope, recipe))
+        found = self._deferral.slice_of(stored)
+        vars(found).update(get_shape=header.get_shape, get_dtype=header.get_dtype)
+        return found
 
 
 class _Slice:
-    def __init__(self, header: Any, whole: Callable[[], Tensor]) -> None:
-        self.get_shape, self.get_dtype, self._whole = header.get_shape, header.get_dtype, whole
+    def __init__(self, whole: Callable[[], Tensor]) -> None:
+        self._whole = whole
 
     def __getitem__(self, where: Any) -> Tensor:
         return self._whole()[where]
