@@ -10,13 +10,21 @@ import traceback
 from pathlib import Path
 
 from benchmarks import table
-from benchmarks.groups import collectives, growth, language, launch, link, memory, saving, steps
+from benchmarks.groups import collectives, growth, language, launch, link, memory, preferences, saving, steps
 
-DEFAULT = (language.language, steps.steps, launch.first_step, growth.growth, growth.records, growth.streams)
+DEFAULT = (
+    language.language,
+    preferences.dpo,
+    steps.steps,
+    launch.first_step,
+    growth.growth,
+    growth.records,
+    growth.streams,
+)
 BY_NAME = (
     *(steps.small, steps.larger, link.link, language.language_135m, saving.check, saving.checkpoint),
     *(collectives.collectives, launch.launch, launch.launch64, memory.memory, memory.tensor_memory, memory.plan),
-    growth.vote,
+    *(growth.vote, preferences.dpo_135m),
 )
 
 if __name__ == "__main__":

@@ -73,6 +73,20 @@ def write(path, count, seed=0, longest=700):
     return path
 
 
+def write_pairs(path, count, seed=0, longest=600):
+    """Chats as `write` makes them, each with a second last answer of a length of its own."""
+    generator = random.Random(seed)
+    with path.open("w") as file:
+        for _ in range(count):
+            usual = [*(40, 85) * generator.choice((1, 1, 2)), 85]
+            lengths = [generator.lognormvariate(0, 0.8) * each for each in usual]
+            lengths = [1 + int(length * min(1, longest / sum(lengths))) for length in lengths]
+            *prompt, chosen, rejected = conversation(lengths, generator)
+            pair = {"prompt": prompt, "chosen": [chosen], "rejected": [rejected | {"role": "assistant"}]}
+            file.write(json.dumps(pair) + "\n")
+    return path
+
+
 def tokenize(model, data, context, cache_folder, pack=True):
     """Fills hpcddp's cache, and gives the peers a file with the same tokens and the same trained ones."""
     from hpcddp.workloads.llm import Llm

@@ -41,6 +41,16 @@ def write_records(path, count, vocabulary_size, context, seed):
     path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
 
 
+def write_pairs(path, records):
+    """The first halves of each three records become a prompt and its two answers."""
+    texts = [
+        json.loads(line)["text"].split()[: 1 + len(line.split()) // 2] for line in records.read_text().splitlines()
+    ]
+    triples = ([" ".join(words) for words in texts[start : start + 3]] for start in range(0, len(texts) - 2, 3))
+    pairs = ({"prompt": prompt, "chosen": f" {chosen}", "rejected": f" {other}"} for prompt, chosen, other in triples)
+    path.write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+
+
 def write_inputs(work):
     config = transformers.LlamaConfig(
         **SHAPES[work.shape], max_position_embeddings=131072, bos_token_id=0, eos_token_id=1, pad_token_id=2
@@ -52,6 +62,8 @@ def write_inputs(work):
     write_tokenizer(work.path("model"), config.vocab_size)
     write_records(work.path("records.jsonl"), _RECORDS, config.vocab_size, work.context, SEED)
     write_records(work.path("held-out.jsonl"), _HELD_OUT, config.vocab_size, work.context, SEED + 1)
+    write_records(work.path("texts.jsonl"), 3 * _RECORDS, config.vocab_size, work.context - 4, SEED + 2)
+    write_pairs(work.path("pairs.jsonl"), work.path("texts.jsonl"))
     # This fills hpcddp's cache of tokens, and gives the peer the same rows.
     llm = Llm(str(work.path("model")), str(work.path("records.jsonl")), holdout=0, context=work.context)
     rows = llm.dataset()

@@ -1,10 +1,12 @@
 """The parts of `make bench-gpu`, each of which prints some rows of the table."""
 
+import json
 import shutil
 import statistics
 from functools import partial
 from typing import get_args, get_type_hints
 
+from benchmarks import pairs
 from benchmarks.table import failures, same_loss, show, versus
 from hpcddp.config.options import Options
 from tests.launching import ROOT
@@ -96,6 +98,20 @@ def start(bench):
     show(f"{_8B}: launch to the end of the first step", _PEER, "≤ 1", ratio, detail)
 
 
+def dpo(bench):
+    """Compiling is under the clock in hpcddp's first run, so a second one with a warm cache counts."""
+    work = bench.work("1b", rows=8, steps=50, warm_up=0)
+
+    def measure(role, epoch):
+        for _ in range(2 if role == "ours" else 1):
+            output = bench.run(role, "-m", "benchmarks.pairs", role, epoch)
+        return json.loads(output.rpartition("RESULT")[2].splitlines()[0])
+
+    model, data = (str(work.path(name)) for name in ("model", "pairs.jsonl"))
+    epoch = pairs.Epoch(model, data, bench.device, work.context, work.steps, microbatches=1)
+    pairs.compare(_1B, measure, epoch, [("precomputed", 2), ("precomputed", 6)])
+
+
 def hardware_tests(bench, which, sample):
     """Runs some of the hardware suite on one rank. At the small size only `sample` runs."""
     results = bench.folder / bench.part
@@ -113,6 +129,7 @@ PARTS = {
     "8b": partial(beside_peer, measure=_8B, absolute="≥ 18", **_LORA),
     "8b-recomputed": partial(beside_peer, measure=f"{_8B}, recomputed", absolute="", recompute=True, **_LORA),
     "fp8": fp8,
+    "dpo": dpo,
     "checks": checks,
     "start": start,
     "kernel-tests": partial(hardware_tests, which=_KERNEL_TESTS, sample="digests"),

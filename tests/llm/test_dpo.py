@@ -2,6 +2,7 @@
 
 import math
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,9 +14,11 @@ from hpcddp.cli import main
 from hpcddp.launch import signals
 from hpcddp.training import starting_pass
 from hpcddp.workloads.llm import Llm
-from tests.launching import metrics_of
+from tests.launching import metrics_of, mpirun, result_of, run
 from tests.llm import preferences, tiny
 from tests.llm.preferences import CHAT_PAIRS, OPTIONS, PAIRS, STEPS, TEXT_PAIRS, gap, train_plainly
+from tests.ranks.test_reference_modules import unasked  # noqa: F401
+from tests.standins import attention as standins
 
 SIMPO = str(Path(__file__).parents[2] / "examples/simpo.py:SimPO")
 STORED = Path("run", starting_pass.FILE)
@@ -92,18 +95,43 @@ def test_the_gradients_are_trls(base, pairs):
     assert gap(weights(), model) < 1e-5
 
 
-def test_the_starting_models_pass_goes_on_after_a_stop_and_a_torn_write(base, monkeypatch, logged):
+def test_the_starting_models_pass_goes_on_after_a_stop_and_a_torn_write(base, monkeypatch, capsys):
     words, append = command(base, "--no-pack", "--microbatches", "4"), starting_pass.StartingPass._append
     with monkeypatch.context() as patch:
         patch.setattr(starting_pass.StartingPass, "_append", lambda *all: [append(*all), signals.requested.set()])
         assert main(words) == 75
     STORED.write_bytes(STORED.read_bytes() + b"torn")
     assert main([*words, "--resume"]) == 0
-    assert "reads 9 samples, once; 3 are known already" in logged.text
+    assert "reads 9 samples, once; 3 are known already" in capsys.readouterr().out
     assert gap(weights(), train_plainly(base)[0]) < 1e-5 and STORED.stat().st_size == 24 * 16
 
 
-def test_a_longer_run_has_the_same_starting_model_read_the_rest(base, logged):
+def test_a_run_that_is_killed_in_the_pass_goes_on_under_another_layout(base, capsys):
+    Path("dying.py").write_text(
+        "import os, sys, signal\n"
+        "from hpcddp.cli import main\n"
+        "from hpcddp.training.starting_pass import StartingPass\n"
+        "append = StartingPass._append\n"
+        "StartingPass._append = lambda *all: [append(*all), os.kill(os.getpid(), signal.SIGKILL)]\n"
+        "main(sys.argv[1:])\n"
+    )
+    words = command(base, "--no-pack", "--microbatches", "3")
+    assert run([*mpirun(2), sys.executable, "dying.py", *words]).status != 0
+    assert main([*words, "--resume"]) == 0
+    assert "reads 8 samples, once; 4 are known already" in capsys.readouterr().out
+    assert gap(weights(), train_plainly(base)[0]) < 1e-5
+
+
+def test_sharing_a_prompt_under_a_kernel_in_bf16_raises_no_alarm(base, monkeypatch, unasked):  # noqa: F811
+    with standins.flash_on_cpu():
+        standins.offer(monkeypatch, standins.Flash())
+        assert main(command(base, "--precision", "bf16", "--replay", "1")) == 0
+    result, (_, losses) = result_of("run"), train_plainly(base)
+    assert result["kernels"]["attention"] == "varlen_flash" and result["checks"]["reference"]["status"] == "passed"
+    assert [line["loss"] for line in metrics_of("run")] == pytest.approx(losses, abs=1e-2)
+
+
+def test_a_longer_run_has_the_same_starting_model_read_the_rest(base):
     """Only the rows that a run needs are read, and --init-from is the start, not the base and not the checkpoint."""
     other = tiny.save_model("other", initializer_range=0.1)
     small = ["--no-pack", "--global-batch-size", "2", "--checkpoint-every", "1", "--init-from", other]
@@ -116,7 +144,7 @@ def test_a_longer_run_has_the_same_starting_model_read_the_rest(base, logged):
     assert main(command(base, *small, "--resume", steps=5)) == 2
 
 
-def test_evaluate_compares_with_the_starting_model_on_other_pairs(base, logged):
+def test_evaluate_compares_with_the_starting_model_on_other_pairs(base, capsys):
     words = command(base, "--lora-rank", "4", "--eval-data", tiny.write_lines(CHAT_PAIRS, "a.jsonl"), pairs=TEXT_PAIRS)
     assert main(words) == 0
     assert main(["export", "run", "tuned", "--merge"]) == 0
@@ -130,5 +158,5 @@ def test_evaluate_compares_with_the_starting_model_on_other_pairs(base, logged):
     assert metrics_of("run")[-1]["eval"]["loss"] == pytest.approx(plain(CHAT_PAIRS), abs=1e-5)
     swapped = [pair | {"chosen": pair["rejected"], "rejected": pair["chosen"] + " dog"} for pair in TEXT_PAIRS]
     assert main(["evaluate", "run", "--eval-data", tiny.write_lines(swapped, "b.jsonl")]) == 0
-    loss = float(logged.text.rpartition("held out: loss ")[2].split()[0])
+    loss = float(capsys.readouterr().out.rpartition("held out: loss ")[2].split()[0])
     assert loss == pytest.approx(plain(swapped), abs=1e-5) and loss > math.log(2) + 1e-3
