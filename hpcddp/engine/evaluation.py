@@ -68,12 +68,15 @@ def evaluate(
     """The means over all ranks' batches. `predict` is `Passes.predict`. Every rank must call this."""
     backend, sums = model.backend, defaultdict[str, _Metric](_Metric)
     only_loss, counts = metrics is None and on_outputs is None, model.mesh.index("tensor") == 0
-    # XLA pads a short batch with other rows, which can be cut from an output but not from a loss.
-    gives_loss = model.forward_pass.gives_loss and only_loss and not backend.lazy
+    gives_loss = model.forward_pass.gives_loss and only_loss
 
     def score(turn: _Turn) -> Any:
         """Returns the output, if it is wanted."""
         with model.precision.autocast(backend.device.type):
+            if gives_loss and backend.lazy:
+                for name, metric in _measure_by_rows(model, predict, turn):
+                    sums[name].add(metric)
+                return None
             output = predict(turn.inputs, turn.target if gives_loss else None)
             if backend.lazy and only_loss and any(isinstance(out, SplitLogits) for out in tensors_in(output)):
                 for name, metric in _measure_on_device(model, output, turn, loss).items():
@@ -136,6 +139,21 @@ def _measure(output: Any, target: Any, rows: int, loss: Loss, metrics: Metrics |
         if all(tensor.dim() == 0 or len(tensor) < rows for tensor in tensors_in(halves)):
             _try_weights(found, means, halves, loss, metrics)
     return found
+
+
+def _measure_by_rows(
+    model: ParallelModel, predict: Callable[[Any, Any], Any], turn: _Turn
+) -> Iterator[tuple[str, _Metric]]:
+    """On XLA, for a forward pass that gives the loss and makes no whole output.
+
+    The rows that pad a short batch could not be cut from its loss. So each row runs alone, which is always one graph.
+    """
+    for row in range(max(turn.all_rows)):
+        own = slice(row, row + 1) if row < turn.rows else slice(1)
+        value = predict(*(take_rows(part, batch_rows(part, None), own) for part in (turn.inputs, turn.target)))
+        model.backend.end_step()
+        if row < turn.rows:
+            yield from _of_loss(map_leaves(torch.Tensor.cpu, value), 1).items()
 
 
 def _measure_on_device(model: ParallelModel, output: Any, turn: _Turn, loss: Loss) -> dict[str, _Metric]:

@@ -79,9 +79,9 @@ def assert_as_stock(engine, workload, batch, tolerance=1e-5, plain_loss=None):
         ("llama", {"tie_word_embeddings": True}, {}, {}, True),
         ("llama", {}, {"pack": False, "lora_rank": 2}, {"activation_checkpointing": True}, True),
         ("llama", {}, {}, {"precision": "bf16"}, True),
-        ("llama", {}, {"attention": "eager", "pack": False}, {}, False),
+        ("llama", {}, {"attention": "eager", "pack": False}, {}, True),
         ("qwen3", WINDOWS, {}, {}, True),
-        ("gemma2", {"sliding_window": 5, "final_logit_softcapping": 2.0}, {}, {}, False),
+        ("gemma2", {"sliding_window": 5, "final_logit_softcapping": 2.0}, {}, {}, True),
         ("granite", {"logits_scaling": 3.0}, {}, {}, True),
         ("cohere", {"logit_scale": 0.3}, {}, {}, True),
         ("phi", {}, {}, {}, True),  # its head has a bias

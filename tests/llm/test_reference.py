@@ -53,9 +53,9 @@ def records_run_together(monkeypatch):
 
     def attend(*args, record_lengths, **kwargs):
         merged = attention.RecordLengths((sum(record_lengths.lengths),))
-        return attention._by_record(*args, record_lengths=merged, **kwargs)
+        return attention._by_record(*args, own="sdpa", record_lengths=merged, **kwargs)
 
-    monkeypatch.setitem(transformers.AttentionInterface._global_mapping, attention.BY_RECORD, attend)
+    monkeypatch.setitem(transformers.AttentionInterface._global_mapping, f"{attention.BY_RECORD}_or_sdpa", attend)
 
 
 def result_of(folder, *more):

@@ -4,12 +4,15 @@ A call for each record computes nothing for a pair of tokens from different reco
 size. Masks keep all shapes fixed, and serve every family and kind of attention.
 """
 
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from hpcddp.backends.attention import first_keys, hidden_keys
 from hpcddp.workloads.llm.shared_prompts import taking_shared_prompts
@@ -64,6 +67,7 @@ class RecordLengths:
     """The lengths of the records that make up a row. They stay on the host, so reading them waits for no device."""
 
     lengths: tuple[int, ...]
+    strip: int = 512  # the most queries of a call that needs a mask
 
     def added_to(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The keywords of that row for a model that `use_attention` has prepared."""
@@ -81,14 +85,25 @@ def attention_of(model: Any) -> str:
 
 
 def use_attention(model: Any, name: str) -> None:
-    """Has one model attend by `BY_RECORD` or `AS_ONE_ROW`. A call without `record_lengths` gets transformers' SDPA."""
+    """Has one model attend by `BY_RECORD` or `AS_ONE_ROW`. A call without `record_lengths` gets its own attention."""
+    install_attention(model, name, {BY_RECORD: _by_record, AS_ONE_ROW: _as_one_row}[name])
+
+
+def install_attention(model: Any, name: str, function: Callable[..., Any]) -> None:
+    """Has one model attend by this function, whose keyword `own` says if that is otherwise by "sdpa" or "eager"."""
     import transformers
 
-    transformers.AttentionInterface.register(
-        name, taking_shared_prompts({BY_RECORD: _by_record, AS_ONE_ROW: _as_one_row}[name])
-    )
-    transformers.AttentionMaskInterface.register(name, transformers.AttentionMaskInterface()["sdpa"])
-    model.set_attn_implementation(name)
+    own = "eager" if attention_of(model).endswith("eager") else "sdpa"
+    transformers.AttentionInterface.register(f"{name}_or_{own}", taking_shared_prompts(partial(function, own=own)))
+    transformers.AttentionMaskInterface.register(f"{name}_or_{own}", transformers.AttentionMaskInterface()[own])
+    model.set_attn_implementation(f"{name}_or_{own}")
+
+
+def stock_function(module: nn.Module, own: str) -> Any:
+    """transformers has one function for SDPA, and an eager one in each family's file."""
+    from transformers import AttentionInterface
+
+    return AttentionInterface()[own] if own == "sdpa" else sys.modules[type(module).__module__].eager_attention_forward
 
 
 @torch.compiler.disable  # or each batch's lengths would be compiled anew
@@ -98,18 +113,45 @@ def _by_record(
     key: Tensor,
     value: Tensor,
     attention_mask: Tensor | None,
+    own: str,
     record_lengths: RecordLengths | None = None,
     **kwargs: Any,
-) -> tuple[Tensor, None]:
+) -> Any:
     if record_lengths is None:
-        return _sdpa(module, query, key, value, attention_mask, **kwargs), None
-    window, outputs, kwargs["is_causal"] = kwargs.get("sliding_window"), [], True
-    for queries, keys, values in zip(*(each.split(list(record_lengths.lengths), 2) for each in (query, key, value))):
-        band, length = None, queries.shape[2]
-        if window and window < length:
-            band = torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - window)[None, None]
-        outputs.append(_sdpa(module, queries, keys, values, band, **kwargs))
+        return stock_function(module, own)(module, query, key, value, attention_mask, **kwargs)
+    attend = partial(stock_function(module, own), module, **kwargs | {"is_causal": True})
+    window, outputs = kwargs.get("sliding_window") or None, []
+    for record in zip(*(each.split(list(record_lengths.lengths), 2) for each in (query, key, value))):
+        length = record[0].shape[2]
+        if own == "sdpa" and length <= (window or length):
+            outputs.append(attend(*record, None)[0])
+        else:
+            outputs += _in_strips(partial(_under_band, attend, window), record, window, record_lengths.strip)
     return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0], None
+
+
+def _in_strips(attend: Callable[..., Tensor], record: Any, window: int | None, strip: int) -> list[Tensor]:
+    """A record's attention, for a strip of its queries at a time.
+
+    Backward computes each strip again, so that neither masks nor scores add up to the square of the record's length.
+    """
+    query, key, value = record
+    if query.shape[2] <= strip:
+        return [attend(query, key, value)]
+    outputs = []
+    for number, queries in enumerate(query.split(strip, 2)):
+        seen = slice(max(0, number * strip - window + 1) if window else 0, (number + 1) * strip)
+        outputs.append(checkpoint(attend, queries, key[:, :, seen], value[:, :, seen], use_reentrant=False))
+    return outputs
+
+
+def _under_band(attend: Callable[..., Any], window: int | None, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """The queries are those of the last keys, and each sees the keys up to its own, within the window."""
+    keys = torch.arange(key.shape[2], device=key.device)
+    own = keys[-query.shape[2] :, None]
+    hidden = (keys > own) | (keys <= own - (window or len(keys)))
+    output: Tensor = attend(query, key, value, as_added_mask(hidden[None]).to(query.dtype))[0]
+    return output
 
 
 def _as_one_row(
@@ -118,18 +160,12 @@ def _as_one_row(
     key: Tensor,
     value: Tensor,
     attention_mask: Tensor | None,
+    own: str,
     record_lengths: RecordLengths | None = None,
     **kwargs: Any,
-) -> tuple[Tensor, None]:
+) -> Any:
     """What the reference check compares `_by_record` with: one call, under a mask."""
     if record_lengths is not None:
         positions = torch.cat([torch.arange(length) for length in record_lengths.lengths])
         attention_mask = mask_of(positions[None], kwargs.get("sliding_window") or None).to(query)
-    return _sdpa(module, query, key, value, attention_mask, **kwargs), None
-
-
-def _sdpa(*args: Any, **kwargs: Any) -> Tensor:
-    from transformers.integrations.sdpa_attention import sdpa_attention_forward
-
-    output: Tensor = sdpa_attention_forward(*args, **kwargs)[0]
-    return output
+    return stock_function(module, own)(module, query, key, value, attention_mask, **kwargs)[0], None

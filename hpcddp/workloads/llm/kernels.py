@@ -1,7 +1,6 @@
 """Attention by one of the backend's kernels: what a model would ask of it, and the function that transformers calls."""
 
 import copy
-import sys
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -14,8 +13,7 @@ from torch import Tensor, nn
 from hpcddp.backends.attention import AttentionCall, AttentionKernel, Scoring, Tables
 from hpcddp.compat import mark_any_length
 from hpcddp.errors import UsageError
-from hpcddp.workloads.llm.attention import attention_of, mask_of, without_mask
-from hpcddp.workloads.llm.shared_prompts import taking_shared_prompts
+from hpcddp.workloads.llm.attention import install_attention, mask_of, stock_function, without_mask
 from hpcddp.workloads.llm.stock import from_config
 
 _ONLY_PASSING = ("position_ids", "cache_position")  # tensors that models give to attention, and that it does not use
@@ -103,23 +101,18 @@ def _without_reads(config: Any) -> Any:
 
 
 def _install(model: Any, label: str, attend: Attend | None) -> None:
-    import transformers
-
-    own = "eager" if attention_of(model).endswith("eager") else "sdpa"
-    name = f"hpcddp_{zlib.crc32(label.encode()):x}_or_{own}"  # transformers would act on a word such as "flash"
-    transformers.AttentionInterface.register(name, taking_shared_prompts(partial(_attention, attend, own)))
-    transformers.AttentionMaskInterface.register(name, transformers.AttentionMaskInterface()[own])
-    model.set_attn_implementation(name)
+    name = f"hpcddp_{zlib.crc32(label.encode()):x}"  # transformers would act on a word such as "flash"
+    install_attention(model, name, partial(_attention, attend))
 
 
 def _attention(
     attend: Attend | None,
-    own: str,
     module: nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     attention_mask: Tensor | None,
+    own: str,
     record_tables: RecordTables | None = None,
     **kwargs: Any,
 ) -> Any:
@@ -128,17 +121,10 @@ def _attention(
     if record_tables is None or attend is None:
         if record_tables is not None:
             attention_mask = mask_of(record_tables.positions, window).to(query)
-        return _stock_function(module, own)(module, query, key, value, attention_mask, **kwargs)
+        return stock_function(module, own)(module, query, key, value, attention_mask, **kwargs)
     lacking = [name for name, each in kwargs.items() if isinstance(each, Tensor) and name not in _ONLY_PASSING]
     if lacking or kwargs.get("dropout"):
         raise NoKernel(f"no kernel takes the {(lacking or ['dropout'])[0]} of a {type(module).__name__}", own)
     scale = kwargs.get("scaling") or query.shape[3] ** -0.5
     scoring = Scoring(scale, window, kwargs.get("softcap"), record_tables.longest)
     return attend(query, key, value, record_tables, scoring).contiguous(), None
-
-
-def _stock_function(module: nn.Module, own: str) -> Any:
-    """transformers has one function for SDPA, and an eager one in each family's file."""
-    from transformers import AttentionInterface
-
-    return AttentionInterface()[own] if own == "sdpa" else sys.modules[type(module).__module__].eager_attention_forward

@@ -29,7 +29,7 @@ from hpcddp.workloads.llm.stock import quietly
 
 # An unpacked row gets a mask only to spare the model a read on the host. In a longer one the mask costs more.
 LONGEST_OPTIONAL_MASK = 4096
-_RULES = 8  # raise it when the trial or the masks change, so that no cached verdict is used
+_RULES = 9  # raise it when the trial or the masks change, so that no cached verdict is used
 _WINDOW = 4
 _LENGTHS = (7, 10)
 _ROW = 20
@@ -213,9 +213,7 @@ def _try_shared_prompt(model: Any) -> str | None:
 
 
 def _try_by_record(model: Any) -> str | None:
-    if (kind := attention_of(model)) != "sdpa":
-        return f"its attention is {kind}, and not sdpa"
-    inputs = RecordLengths(_LENGTHS).added_to(_packed(sum(_LENGTHS)))
+    inputs = RecordLengths(_LENGTHS, strip=_WINDOW - 1).added_to(_packed(sum(_LENGTHS)))
     same = _as_under_masks(model, partial(use_attention, name=BY_RECORD), inputs)
     return None if same else "a call for each record gives other results than its masks do"
 
