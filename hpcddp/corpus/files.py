@@ -6,9 +6,11 @@ import itertools
 import json
 import re
 from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
+from hpcddp.corpus.records import ClassName
 from hpcddp.data.file_lists import kind_of
 from hpcddp.data.text_files import open_text, unreadable
 from hpcddp.errors import UsageError, name_some
@@ -164,6 +166,7 @@ def _table_rows(path: Path, forms: Collection[str], wanted: Collection[str]) -> 
             schema, batches = _open_table(path, stack)
             _require_columns(str(path), [name.strip().lower() for name in schema.names], forms)
             readers = {field.name: _reader(field.type) for field in schema if field.name.strip().lower() in wanted}
+            readers |= {name: reader for name, reader in _class_readers(schema).items() if name in readers}
             unread, row = dict.fromkeys(set(schema.names) - readers.keys(), True), 0
             for batch in batches(list(readers)):
                 step = max(1, BLOCK * len(batch) // max(1, batch.nbytes))
@@ -177,6 +180,24 @@ def _table_rows(path: Path, forms: Collection[str], wanted: Collection[str]) -> 
                         yield f"row {row}", {name: read(values[name]) for name, read in readers.items()} | unread
     except (OSError, ValueError, pyarrow.ArrowException) as error:
         raise unreadable(path, error) from None
+
+
+def _class_readers(schema: Any) -> dict[str, Callable[[int | None], ClassName | None]]:
+    """For each column of class numbers whose names `datasets` has recorded, a function that gives the name."""
+    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+
+    def name_of(classes: tuple[str, ...], number: int | None) -> ClassName | None:
+        if number is None:
+            return None
+        name = ClassName(classes[number] if 0 <= number < len(classes) else number)
+        name.classes = classes
+        return name
+
+    return {
+        column: partial(name_of, tuple(map(str, feature["names"])))
+        for column, feature in features.items()
+        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
+    }
 
 
 def _open_table(path: Path, stack: contextlib.ExitStack) -> tuple[Any, Callable[[list[str]], Iterator[Any]]]:

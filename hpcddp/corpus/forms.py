@@ -48,6 +48,7 @@ _UNPLACED = {
     ),
     **dict.fromkeys(("documents", "enable_thinking"), "which is a template's; put it into chat_template_kwargs"),
     "context": "without which the answer may make no sense; give it as Alpaca's input, with --columns input=context",
+    "text_pair": "which only --objective classify reads, beside text; put it into the record's text",
     "label": "which only --objective classify reads; use that, or keep only the good examples",
 }
 KNOWN = (*_UNPLACED, *_WEIGHTS)
@@ -82,12 +83,19 @@ class Columns:
         named = {name: value for name, value in given.items() if name not in dropped} | renamed
         if self.objective == "sft":
             return self._parse(named, set(renamed), remarks)
+        if named.get("label") in _EMPTY and isinstance(named.get("labels"), str | int | float):  # as Trainer names it
+            named["label"] = named.pop("labels")
         is_pair, has_label = all(named.get(side) is not None for side in SIDES), named.get("label") not in _EMPTY
         if self.objective in OF_PAIRS and is_pair:
             return parse_pair(named, lambda columns: self._parse(columns, set(), remarks), remarks)
         if self.objective == "classify" and has_label:
-            label = named.pop("label")
-            return Labelled(self._parse(named, set(renamed), remarks), label)
+            label, second = named.pop("label"), named.pop("text_pair", None)
+            record = self._parse(named, set(renamed) - {"text_pair"}, remarks)
+            if second not in (None, ""):
+                if not (isinstance(record, Text) and isinstance(second, str)):
+                    raise BadRecord(f"text_pair is {brief(second)}; give it a text, and the first one as text")
+                record.text_pair = second if record.text else None
+            return Labelled(record, label)
         fits = "dpo or reward" if is_pair else "classify" if has_label else "sft"
         needs, naming = ("label", "label=COLUMN")
         if self.objective in OF_PAIRS:

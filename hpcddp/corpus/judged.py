@@ -1,4 +1,4 @@
-"""Tokens for the objectives that judge whole sequences: a pair's two, or the one of a labelled record."""
+"""Tokens for `--objective dpo`, which compares the answers of a pair's two sequences."""
 
 from collections.abc import Iterable, Iterator
 from os.path import commonprefix
@@ -12,11 +12,9 @@ from hpcddp.corpus.tokenizing import Draft, Source, Tokenizing
 
 
 class Judged(Tokenizing):
-    """Under `dpo` the trained tokens are the answers', to the text's end. A score reads all tokens and trains none."""
+    """The trained tokens are the answers', to the text's end."""
 
     def _passages(self, record: Text | Completion | Conversation, remarks: set[str]) -> Iterable[Passage]:
-        if isinstance(record, Conversation) and self._objective != "dpo":
-            return [self._chats_for_record().whole(record, remarks)]
         passages = list(super()._passages(record, remarks))
         if len(passages) > 1:
             raise BadRecord(
@@ -31,15 +29,9 @@ class Judged(Tokenizing):
         beyond = (len(passage.text) - len(text)) * len(tokens) // max(1, len(text))
         if not passage.spans:
             yield Draft(source, tokens[:0], np.zeros(0, bool), 0, set())
-        elif self._objective == "dpo":
+        else:
             trained, stops = self._answers(passage, encoded)
             yield self._ended(source, tokens, trained, beyond, stops)
-        elif self._objective == "reward" and not self._encoder.closing:
-            yield self._ended(source, tokens, np.ones(len(tokens), bool), beyond, set())._replace(stops=set())
-        else:  # as the tokenizer gives them to the exported model
-            if source.kind != "chat":
-                tokens = np.concatenate([self._missing_opening(tokens), tokens, self._encoder.closing]).astype(np.int64)
-            yield Draft(source, tokens, np.zeros(len(tokens), bool), len(tokens) + beyond, set())
 
     def _answers(self, passage: Passage, encoded: Encoded) -> tuple[np.ndarray, set[int]]:
         """The tokens that an answer has a part in, and those that end its turns."""
@@ -55,21 +47,13 @@ class Judged(Tokenizing):
 
     def _fitted(self, source: Source, drafts: list[Draft]) -> list[Draft]:
         """A pair is kept whole or not at all."""
-        context, sides = self._context, 1 if self._objective == "classify" else 2
-        if len(drafts) < sides or not all(len(draft.tokens) for draft in drafts):
+        if len(drafts) < 2 or not all(len(draft.tokens) for draft in drafts):
             return []
-        if any(draft.length > context for draft in drafts):
+        if any(draft.length > self._context for draft in drafts):
             source.remarks.add(CUT)
-        if self._objective == "dpo":
-            drafts = super()._fitted(source, _from_parting(source, drafts))
-            same = CUT in source.remarks and len(drafts) == 2 and np.array_equal(drafts[0].tokens, drafts[1].tokens)
-            return drafts if len(drafts) == 2 and not same else []
-        if self._objective == "reward" and CUT in source.remarks:  # a score is read where the answer ends
-            return []
-        closing = np.array(self._encoder.closing if source.kind in ("text", "prompt") else [], np.int64)
-        rows = [draft.tokens for draft in drafts]
-        rows = [row if len(row) <= context else np.append(row[: context - len(closing)], closing) for row in rows]
-        return [draft._replace(tokens=row, trained=np.zeros(len(row), bool)) for draft, row in zip(drafts, rows)]
+        drafts = super()._fitted(source, _from_parting(source, drafts))
+        same = CUT in source.remarks and len(drafts) == 2 and np.array_equal(drafts[0].tokens, drafts[1].tokens)
+        return drafts if len(drafts) == 2 and not same else []
 
 
 def _from_parting(source: Source, drafts: list[Draft]) -> list[Draft]:

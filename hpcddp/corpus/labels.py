@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from hpcddp.corpus.records import BadRecord, Label, brief
+from hpcddp.corpus.records import BadRecord, ClassName, Label, brief
 from hpcddp.data.token_store import TokenStore
 from hpcddp.errors import UsageError, name_some
 
@@ -19,6 +19,10 @@ _FRACTION = re.compile(r"[-+]?(\d+\.\d*|\.\d+|\d+(?=[eE]))([eE][-+]?\d+)?")
 
 def parse_label(value: Any, is_cell: bool) -> Label:
     """A class's name, or a float. A CSV file's cell is always text, so there the way it is written decides."""
+    if isinstance(value, ClassName):
+        if value not in value.classes:
+            raise BadRecord(f"label is {value}, which stands for none, as in many test splits; give labelled records")
+        return value
     if isinstance(value, str):
         value = value.strip()
         return float(value) if is_cell and _FRACTION.fullmatch(value) else value
@@ -40,6 +44,9 @@ def write_labels(folder: Path, labels: Sequence[Label], files: str) -> list[str]
             "A class with such a name must be a string in a JSON or Parquet file."
         )
     classes = None if fraction is not None else sorted(names, key=str if words else int)
+    listed = {getattr(label, "classes", None) for label in labels}
+    if len(listed) == 1 and (own := listed.pop()):  # the data set's own order, so that the ids stay its numbers
+        classes = list(own)
     places = {name: place for place, name in enumerate(classes or ())}
     np.array([places.get(str(label), label) for label in labels], np.float64).tofile(folder / "labels")
     return classes

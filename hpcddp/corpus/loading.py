@@ -15,9 +15,9 @@ import numpy as np
 from hpcddp.corpus.files import read_records
 from hpcddp.corpus.forms import Columns
 from hpcddp.corpus.judged import Judged
-from hpcddp.corpus.labels import write_labels
 from hpcddp.corpus.mixture import passes_of, repeated
-from hpcddp.corpus.records import OF_PAIRS
+from hpcddp.corpus.records import OF_PAIRS, SCORED
+from hpcddp.corpus.scored import Scored
 from hpcddp.corpus.tally import Tally
 from hpcddp.corpus.tokenizing import Tokenizing
 from hpcddp.data import packing, token_shards, token_store
@@ -126,7 +126,7 @@ class Corpus:
 
     @cached_property
     def tokenizing(self) -> Tokenizing:
-        kind = Tokenizing if self.columns.objective == "sft" else Judged
+        kind = {"sft": Tokenizing, "dpo": Judged}.get(self.columns.objective, Scored)
         return kind(self.tokenizer(), self.name, self.vocabulary, self.context, self.columns)
 
     def _store(self, names: str, flag: str, paths: list[Path]) -> TokenStore:
@@ -184,10 +184,8 @@ class Corpus:
                         log.info(f"tokenized {sum(tally.kinds.values()):,} records, and now those of {path}")
                         reported = time.monotonic()
                 writer.end_file()
-            classes = None
-            if self.columns.objective == "classify":
-                classes = write_labels(folder, self.tokenizing.labels, name_some(paths))
-                self.tokenizing.labels.clear()
+            scored = self.tokenizing if self.columns.objective in SCORED else None
+            classes = scored.write_facts(folder, name_some(paths)) if isinstance(scored, Scored) else None
             writer.finish(tally=asdict(tally), classes=classes)
 
     def _rows(self, store: TokenStore, split: Splits, held_out: bool) -> Rows:

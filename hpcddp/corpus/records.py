@@ -11,6 +11,7 @@ Message = dict[str, Any]
 Label = str | float  # a class's name, or a number
 ObjectiveName = Literal["sft", "dpo", "reward", "classify"]
 OF_PAIRS = ("dpo", "reward")
+SCORED = ("reward", "classify")  # the objectives whose model gives a text numbers, in place of next tokens
 CHATS = ("messages", "conversations", "conversation")
 _MESSAGE_LIST = re.compile(r'\s*\[\s*\{.*"(role|from)"\s*:.*\}\s*\]\s*', re.DOTALL)
 CUT = "cut"  # the remark on a record of which something to learn lies past the context
@@ -20,9 +21,17 @@ class BadRecord(Exception):
     """Says what is wrong and how to correct it. Whoever knows the file and line adds them."""
 
 
+class ClassName(str):
+    """A value of a column that has a list of classes, as a ClassLabel of `datasets` has."""
+
+    classes: tuple[str, ...]
+
+
 @dataclass
 class Text:
     text: str
+    text_pair: str | None = None
+    """A second text, which a classifier reads beside the first."""
 
 
 @dataclass

@@ -8,6 +8,7 @@ import numpy as np
 
 from hpcddp.corpus.loading import Loaded
 from hpcddp.corpus.records import ObjectiveName
+from hpcddp.corpus.scored import UNKNOWN
 from hpcddp.corpus.tally import Tally
 from hpcddp.data.packing import Rows
 from hpcddp.errors import counted, name_some
@@ -86,6 +87,8 @@ def verdict(
     left_out = [f"the ends of {counted(cut, 'record')}: they lie past --context {context}"] * bool(cut)
     left_out += [f"{counted(tokenized, 'record')} of input_ids: there is no text to compare"] * bool(tokenized)
     left_out += [f"{counted(windows, 'window')}: a stream of tokens has no turns and no ends"] * bool(windows)
+    unknown = sum(tally.remarks.get(UNKNOWN, [0])[0] for tally in tallies)
+    left_out += [f"parts of {counted(unknown, 'record')}: the tokenizer has no token for them"] * bool(unknown)
     if streamed:
         return f"in each record that the stream has given, {CLAIM}", [
             *left_out,

@@ -47,6 +47,7 @@ class Source:
     place: str
     kind: str = ""
     label: Label | None = None
+    first: int | None = None  # how many tokens belong to the first text, where there are two
     remarks: set[str] = field(default_factory=set)
 
 
@@ -66,8 +67,6 @@ class Tokenizing:
     def __init__(self, tokenizer: Any, name: str, vocabulary: int, context: int, columns: Columns) -> None:
         self._tokenizer, self._name, self._vocabulary, self._context = tokenizer, name, vocabulary, context
         self._columns, self._objective = columns, columns.objective
-        self.labels: list[Label] = []
-        """Of the records that `sequences` has given."""
         self._encoder = Encoder(tokenizer, context)
         self.chats = Chats(tokenizer, self._encoder.overflows)
 
@@ -88,7 +87,6 @@ class Tokenizing:
                 tally.note_tokens(stops, set(targets[is_added[targets]].tolist()))
                 yield tokens, trained, number == 0
             kept = bool(drafts)
-            self.labels += [source.label] if kept and source.label is not None else []
             cut = CUT in source.remarks
             tally.count(f"{source.kind} {noun}", kept)
             tally.cut += cut
@@ -161,17 +159,15 @@ class Tokenizing:
                 for record in (parsed.chosen, parsed.rejected) if isinstance(parsed, Pair) else (parsed,):
                     source.kind = _KINDS[type(record)]
                     self._note_columns(value, record, tally)
-                    yield from ((source, each) for each in self._texts(record, source.remarks))
+                    yield from ((source, each) for each in self._texts(record, source))
 
-    def _texts(self, record: Record, remarks: set[str]) -> Iterator[Passage | Tokens]:
+    def _texts(self, record: Record, source: Source) -> Iterator[Passage | Tokens]:
         if isinstance(record, Tokens):
             yield record
             return
-        passages = iter(self._passages(record, remarks))
+        passages = iter(self._passages(record, source.remarks))
         for passage in itertools.chain([next(passages, Passage("", []))], passages):
-            if not passage.text.isascii() and (half := _HALF_CHARACTER.search(passage.text)):
-                near = passage.text[max(0, half.start() - 20) : half.end()]
-                raise BadRecord(f"it has {near!a}, which ends in half a character; complete or remove that")
+            require_whole_characters(passage.text)
             yield passage
 
     def _note_columns(self, value: dict[str, Any], record: Record, tally: Tally) -> None:
@@ -270,6 +266,13 @@ class Tokenizing:
             if draft.source.kind != "tokenized":
                 raise BadRecord(f"{twice}; remove it from the record's text, since it is added where it belongs")
             draft.source.remarks.add(f"{twice}, as when a chat's text is tokenized with add_special_tokens")
+
+
+def require_whole_characters(text: str) -> None:
+    """JSON can hold half of a surrogate pair, which no tokenizer takes."""
+    if not text.isascii() and (half := _HALF_CHARACTER.search(text)):
+        near = text[max(0, half.start() - 20) : half.end()]
+        raise BadRecord(f"it has {near!a}, which ends in half a character; complete or remove that")
 
 
 def _take(written: Iterator[tuple[Source, Passage | Tokens]]) -> list[tuple[Source, Passage | Tokens]]:

@@ -103,7 +103,9 @@ def _evaluate(world: World, options: Options, workload: Any, run: SavedRun, requ
     with ExitStack() as stack:
         predictions = None
         if request.predictions is not None:
-            predictions = stack.enter_context(Predictions(engine.parallel, request.predictions))
+            by_record = run_plan.method("hpcddp_record_scores")
+            predictions = Predictions(engine.parallel, request.predictions, by_record() if by_record else None)
+            stack.enter_context(predictions)
         evaluation = measure(engine, run_plan, predictions)
         log.info(f"held out: {describe(evaluation, digits=8)}")
         if predictions is not None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import h5py
 import numpy as np
@@ -19,6 +19,9 @@ from hpcddp.runs.folder import sync_to_disk, to_json
 from hpcddp.runs.hdf5_files import new_hdf5
 from hpcddp.storage.hdf5 import escape
 from hpcddp.training.outputs import Column, collect, columns_of, first_with_outputs, with_columns
+
+if TYPE_CHECKING:
+    from hpcddp.workloads.llm.scores import RecordScores
 
 FORMAT = 1
 Arrays = dict[str, np.ndarray]
@@ -52,21 +55,25 @@ def _by_path(value: Any, path: str) -> Iterator[tuple[str, Column]]:
         yield from _by_path(part, f"{path}/{escape(str(name))}")
 
 
+def _storable(array: np.ndarray) -> np.ndarray:
+    return array.astype(h5py.string_dtype()) if array.dtype.kind in "US" else array
+
+
 def _arrays(value: Any, rows: int, path: str) -> Arrays:
     """Those parts that have a row for each sample."""
     found = {}
     for name, column in _by_path(with_columns(value, [_Held(each) for each in columns_of(value, rows)]), path):
         if column is not None:
-            array = column.numpy() if isinstance(column, Tensor) else np.asarray(column)
-            found[name] = array.astype(h5py.string_dtype()) if array.dtype.kind in "US" else array
+            found[name] = _storable(column.numpy() if isinstance(column, Tensor) else np.asarray(column))
     return {name: array for name, array in found.items() if array.dtype != object or array.dtype.metadata}
 
 
 class Predictions:
     """A file that appears whole or not at all. Every rank must make each call."""
 
-    def __init__(self, model: ParallelModel, path: Path) -> None:
-        self._model, self._path = model, path
+    def __init__(self, model: ParallelModel, path: Path, records: "RecordScores | None" = None) -> None:
+        """With `records`, a sample holds several, and the file has a row for each of them."""
+        self._model, self._path, self._records = model, path, records
         self._partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
         self._file: Any = None
         self._open_file = ExitStack()
@@ -100,12 +107,14 @@ class Predictions:
 
     def begin(self, shares: list[range]) -> None:
         """Start a pass in which each data rank takes these samples."""
-        self._left, self._samples = list(shares), sum(map(len, shares))
+        self._left, self._samples = list(shares), len(self._records) if self._records else sum(map(len, shares))
 
     def add(self, output: Any, target: Any, rows: int) -> None:
         """Take each rank's next batch."""
         own = None
-        if rows:
+        if rows and self._records:
+            own = self._model.mesh.data_rank, rows, self._records.arrays(output, target)
+        elif rows:
             own = self._model.mesh.data_rank, rows, _arrays(output, rows, "outputs") | _arrays(target, rows, "targets")
         self._on_writer(partial(self._write, collect(self._model, own)))
 
@@ -114,6 +123,14 @@ class Predictions:
             places, self._left[data_rank] = self._left[data_rank][:rows], self._left[data_rank][rows:]
             if len(places) < rows:
                 raise _not_by_sample()
+            where: Any = slice(places.start, places.stop)
+            if self._records:
+                where, numbers = self._records.places(places)
+                order = where.argsort()  # HDF5 takes places only in rising order
+                where, arrays = (
+                    where[order],
+                    {name: _storable(each[order]) for name, each in (arrays | numbers).items()},
+                )
             if self._names is None:
                 self._create(arrays)
             for name in self._names or ():
@@ -127,7 +144,7 @@ class Predictions:
                         "another, and --predictions writes one array; pad every batch to one length."
                     )
                 else:
-                    dataset[places.start : places.stop] = array
+                    dataset[where] = array
 
     def _create(self, arrays: Arrays) -> None:
         self._names = list(arrays)

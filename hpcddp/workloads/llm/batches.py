@@ -88,14 +88,19 @@ def trim_rows(inputs: Mapping[str, Any], target: Any, multiple: int) -> Sample:
     return trimmed
 
 
-def short_row(inputs: Mapping[str, Any], target: Any, length: int) -> Sample:
-    """The first tokens of a batch as a sample for a check: two records, of which nearly all tokens are trained."""
+def short_row(inputs: Mapping[str, Any], target: Any, length: int, scored: bool = False) -> Sample:
+    """The first tokens of a batch as a sample for a check: two records, of which nearly all tokens are trained.
+
+    Records that are `scored` have the label 0 at their ends instead.
+    """
     tokens = inputs["input_ids"][:1, :length]
     short, index = {"input_ids": tokens}, torch.arange(tokens.shape[1])[None]
     second = tokens.shape[1] // 3
     if "position_ids" in inputs:
         short["position_ids"] = torch.where(index < second, index, index - second)
     following = tokens.roll(-1, 1).masked_fill(index % 8 == 1, IGNORED)
+    if scored:
+        following = torch.where((index == second - 1) | (index == index.max()), 0, IGNORED)
     if not isinstance(target, Mapping):
         return short, following
     # The pair is ranked so wrongly that its gradient does not hang on the rounding of two long sums.

@@ -21,6 +21,7 @@ from hpcddp.data.holdout import Holdout
 from hpcddp.data.overlap import without_held_out
 from hpcddp.data.packing import Rows
 from hpcddp.errors import UsageError, name_some
+from hpcddp.workloads.llm.heads import is_encoder
 from hpcddp.workloads.llm.options import LlmOptions
 from hpcddp.workloads.llm.repository import CONFIG_FILES, TOKENIZER_FILES
 
@@ -49,6 +50,7 @@ class LlmData(LlmOptions):
     def refresh_data(self) -> None:
         """Has this process ask the Hub and read the files again, where the other ranks trust what it has cached."""
         self.repository.fetch(CONFIG_FILES + TOKENIZER_FILES)
+        self.check_objective()
         self._eval_sources = self._find_eval_sources(refresh=True)
         self.sources = self._find_sources(refresh=True)
         self.loaded = self._load(recheck=True)
@@ -98,6 +100,10 @@ class LlmData(LlmOptions):
         if self.own_template is not None:
             tokenizer.chat_template = self.own_template
         tokenizer.add_tokens(parse_patterns(self.add_tokens), special_tokens=True)
+        if self.gives_scores and tokenizer.pad_token is None and not is_encoder(self.config):
+            # An ordinary token would be split off from its words once the export names it.
+            own = tokenizer.added_tokens_decoder.get(getattr(self.config.get_text_config(), "pad_token_id", None))
+            tokenizer.pad_token = own.content if own else tokenizer.eos_token
         return tokenizer
 
     @cached_property
@@ -119,12 +125,6 @@ class LlmData(LlmOptions):
     def special_targets(self) -> list[int]:
         """The tokenizer's added tokens that the data trains the model to write."""
         return self._training_tally.special_targets
-
-    @cached_property
-    def label_names(self) -> list[str] | None:
-        """The classes of --objective classify in the order of their ids, or None where the labels are numbers."""
-        classes: list[str] | None = self.loaded[0].store.summary["classes"]
-        return classes
 
     @cached_property
     def sources(self) -> Sources:
@@ -226,11 +226,12 @@ class LlmData(LlmOptions):
             tokenizer.chat_template,
             tokenizer.special_tokens_map,
         ]
+        padding = [getattr(self.config.get_text_config(), "pad_token_id", None)] * self.gives_scores
         return Corpus(
             name=self.base_model,
             tokenizer=lambda: self.tokenizer,
             tokenizer_files=tokenizer_files,
-            tokenizer_options=[self.config.model_type, self.own_template, self.add_tokens, own],
+            tokenizer_options=[self.config.model_type, self.own_template, self.add_tokens, own, *padding],
             vocabulary=self.vocabulary_size,
             context=self.longest_sequence,
             token_dtype=self.token_dtype,

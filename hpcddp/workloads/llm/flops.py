@@ -10,6 +10,7 @@ import numpy as np
 from torch import nn
 
 from hpcddp.data.packing import Rows
+from hpcddp.workloads.llm.heads import is_encoder, scores_text
 
 _SAMPLED_ROWS = 512
 
@@ -17,7 +18,7 @@ _SAMPLED_ROWS = 512
 def flops_per_row(model: Any, rows: Rows) -> float:
     """The mean over rows from all over the data. `model` is a transformers model, which needs no weights."""
     config = model.config.get_text_config()
-    head = model.get_output_embeddings()
+    head = nn.Identity() if scores_text(model.config) else model.get_output_embeddings()  # a score costs too little
     in_head = set(head.modules())
     per_token = _products(config, (layer for layer in model.get_decoder().modules() if layer not in in_head))
     per_target = _products(config, head.modules())
@@ -43,7 +44,7 @@ def _products(config: Any, layers: Iterable[nn.Module]) -> float:
 
 
 def _attention(config: Any, lengths: np.ndarray) -> float:
-    """For records of these lengths, in which a token sees only itself and those before it, up to a layer's window."""
+    """For records of these lengths, in which a token sees those before it, or in an encoder all, up to a window."""
     heads = getattr(config, "num_attention_heads", None)
     if not heads:
         return 0.0
@@ -54,5 +55,6 @@ def _attention(config: Any, lengths: np.ndarray) -> float:
     pairs = 0.0
     for kind in getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers:
         seen = np.minimum(lengths, reaches.get(kind, 0))
-        pairs += (seen * (seen + 1) / 2 + (lengths - seen) * seen).sum()
+        earlier = (seen * (seen + 1) / 2 + (lengths - seen) * seen).sum()
+        pairs += 2 * earlier - lengths.sum() if is_encoder(config) else earlier
     return float(per_pair * pairs)

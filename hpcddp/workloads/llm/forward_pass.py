@@ -19,6 +19,7 @@ from hpcddp.parallel.tensor.vocabulary import Vocabulary
 from hpcddp.runs.result import Kernels
 from hpcddp.workloads.llm.attention import AS_ONE_ROW, BY_RECORD, RecordLengths, RecordMasks, use_attention
 from hpcddp.workloads.llm.batches import holds_records, join_records, short_row, trim_rows, with_padding_as_record
+from hpcddp.workloads.llm.heads import scores_text
 from hpcddp.workloads.llm.kernels import KernelUse, NoKernel, attention_calls, install_masks
 from hpcddp.workloads.llm.loss import ChunkedLoss, Shaping
 from hpcddp.workloads.llm.objective import (
@@ -31,7 +32,9 @@ from hpcddp.workloads.llm.objective import (
     body_of,
     numbered,
 )
+from hpcddp.workloads.llm.pooling import reads_rows
 from hpcddp.workloads.llm.shared_prompts import share_prompts
+from hpcddp.workloads.llm.stock import output_layer
 from hpcddp.workloads.llm.trial import LONGEST_OPTIONAL_MASK, Trial, class_name
 
 _BRIEF_TOKENS, _BRIEF_CHUNKS = 256, 3  # of the batch that the reference check repeats on a CPU
@@ -112,7 +115,7 @@ class ObjectivePass(ForwardPass):
             install_masks(family)
         elif self.batching.joins:
             use_attention(family, AS_ONE_ROW)
-        objective = Objective(family.get_output_embeddings(), Head(own.head.shaping), own.terms)
+        objective = Objective(output_layer(family), Head(own.head.shaping), own.terms)
         return ObjectivePass(family, objective, lambda batch: batch, self.batching)
 
     def stand_ins(self) -> dict[nn.Module, nn.Module]:
@@ -125,9 +128,8 @@ class ObjectivePass(ForwardPass):
         self.batching = replace(usual, chunks=_BRIEF_CHUNKS)
         try:
             ours = usual.own_masks or holds_records(inputs)
-            yield (
-                short_row(inputs, target, _BRIEF_TOKENS + -_BRIEF_TOKENS % usual.multiple) if ours else (inputs, target)
-            )
+            length = _BRIEF_TOKENS + -_BRIEF_TOKENS % usual.multiple
+            yield short_row(inputs, target, length, scores_text(self.root.config)) if ours else (inputs, target)
         finally:
             self.batching = usual
 
@@ -161,8 +163,8 @@ def choose_pass(
     backend, family = model.backend, family_of(model.module)
     if reason := _why_stock(model, trial):
         return stock_pass(model, batching.masks, reason)
-    layer, shaping = family.get_output_embeddings(), Shaping(*trial.shaping)
-    vocabulary = _vocabulary(model, layer)
+    layer, shaping, scores = output_layer(family), Shaping(*trial.shaping), scores_text(family.config)
+    vocabulary = None if scores else _vocabulary(model, layer)
     loss = None if vocabulary is None else ChunkedLoss(vocabulary, shaping, model.precision)
     if loss is None and _has_dropout(layer):
         return stock_pass(model, batching.masks, "its output layer has dropout, which draws by the shape")
@@ -181,19 +183,20 @@ def choose_pass(
         if not masked:
             use_attention(family, BY_RECORD)
     batching = replace(batching, selects=backend.any_shape)
-    objective = Objective(layer, Head(shaping, loss, backend.recompute), terms)
+    objective = Objective(layer, Head(shaping, loss, None if scores else backend.recompute), terms)
     chosen = ObjectivePass(family, objective, backend.to_device, batching)
     # A GPU would wait for the Python that follows each operator, tensor ranks would repeat their collectives, an
     # adapter's products are more than its frozen layer keeps, and a compiler makes this choice itself.
     pays = backend.on_host and model.mesh.tensor == 1 and family is model.module and not (model.config.compile or use)
     chosen.lean_blocks = pays and not (masked or trial.why_not_lean)
     way = use.kernel.name if use else "masked" if masked else "by_record"
-    chosen.kernels = Kernels(way, "chunked" if loss else "chunked_calls", unused)
+    chosen.kernels = Kernels(way, "whole_logits" if scores else "chunked" if loss else "chunked_calls", unused)
     parts = [f"masked attention, since {masked}" if masked else f"attention by {way if use else 'record'}"]
     parts += [f"no {name}, since {reason}" for name, reason in unused.items()]
     if pairs and batching.joins:
         parts.append(f"each prompt twice, since {twice}" if twice else "each prompt once")
-    parts.append("the loss in chunks" + ("" if loss else f", each by a call of its {class_name(layer)}"))
+    if not scores:
+        parts.append("the loss in chunks" + ("" if loss else f", each by a call of its {class_name(layer)}"))
     if pays and not (masked or model.config.activation_checkpointing):
         parts.append(f"no lean blocks, since {trial.why_not_lean}" if trial.why_not_lean else "lean blocks")
     log.info(f"the model runs with {'; '.join(parts)}")
@@ -235,14 +238,14 @@ def _why_stock(model: ParallelModel, trial: Trial) -> str | None:
     module, family = model.module, family_of(model.module)
     if model.config.strategy == "fsdp" and not model.backend.has_dtensor:
         return "fsdp on XLA replaces the output layer's weight"
-    if class_name(family) != trial.model_class:
-        return f"it is a {type(family).__name__}, and no such model was tried"
     if trial.why_no_objective:
         return trial.why_no_objective
+    if class_name(family) != trial.model_class:
+        return f"it is a {type(family).__name__}, and no such model was tried"
     adapters = getattr(module, "peft_config", {}) if family is not module else {}
     if any(each.is_prompt_learning or getattr(each, "alora_invocation_tokens", None) for each in adapters.values()):
         return "its adapter changes the inputs"
-    called = {*body_of(family).modules(), *family.get_output_embeddings().modules()}
+    called = {*body_of(family).modules(), *output_layer(family).modules()}
     for path, outer in module.named_modules():
         if outer not in called and (_has_own_code(outer) or any(True for _ in outer.parameters(recurse=False))):
             return f"{path or 'the model'} has weights, hooks or code beside the body and the output layer"
@@ -292,7 +295,8 @@ def _vocabulary(model: ParallelModel, layer: nn.Module) -> Vocabulary | None:
 
 def _has_own_code(module: nn.Module) -> bool:
     """Whether a subclass's model() has given it hooks or another forward(), which must then be called."""
-    return bool(forward_hooks(module) or any(backward_hooks(module)) or "forward" in vars(module))
+    replaced = "forward" in vars(module) and not reads_rows(module)
+    return bool(forward_hooks(module) or any(backward_hooks(module)) or replaced)
 
 
 def _has_dropout(model: nn.Module) -> bool:

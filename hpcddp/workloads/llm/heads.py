@@ -20,6 +20,7 @@ class Scorer:
 
     labels: list[str]  # of its outputs, in their order; a model with one output gives a number
     pad_token_id: int | None
+    end_token_id: int | None = None  # that training has added to each text, and the base model's tokenizer does not
 
     def settings(self) -> dict[str, Any]:
         """The entries of config.json that transformers and its pipelines read."""
@@ -31,7 +32,7 @@ class Scorer:
 
     def configure(self, config: Any) -> Any:
         """A copy of the base model's configuration, of which `auto_class` makes a model with this head."""
-        config = copy.deepcopy(config)
+        config = copy.deepcopy(config)  # it gets no padding token, whose row would then not be trained
         config.update(self.settings() | {_MARK: True})
         return config
 
@@ -39,6 +40,13 @@ class Scorer:
 def scores_text(config: Any) -> bool:
     """Whether this configuration is a `Scorer`'s."""
     return bool(getattr(config, _MARK, False))
+
+
+def without_head(config: Any) -> Any:
+    """A copy of a configuration, of which the causal model is built."""
+    config = copy.deepcopy(config)
+    vars(config).pop(_MARK, None)
+    return config
 
 
 def is_encoder(config: Any) -> bool:

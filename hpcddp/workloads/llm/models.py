@@ -12,23 +12,27 @@ from hpcddp.errors import UsageError, name_some
 from hpcddp.parallel.loading.deferral import repeatable_initialisation
 from hpcddp.tensors.precision import Precision
 from hpcddp.workloads.llm import adapters
-from hpcddp.workloads.llm.data import LlmData
 from hpcddp.workloads.llm.embeddings import grow_vocabulary, token_layers, untrained_rows, with_vocabulary
 from hpcddp.workloads.llm.file_names import FileNames
+from hpcddp.workloads.llm.heads import in_head
+from hpcddp.workloads.llm.labelling import LlmLabels
 from hpcddp.workloads.llm.lora_targets import also_matching, choose_targets
 from hpcddp.workloads.llm.stock import auto_class, from_config, has_towers, quietly, without_towers
 
 _PRECISION = Precision()  # no value of --precision changes how the weights are stored
 
 
-def model_to_train(llm: LlmData) -> nn.Module:
+def model_to_train(llm: LlmLabels) -> nn.Module:
     """In training mode, which from_pretrained would leave off."""
+    llm.check_objective()
     grows = llm.vocabulary_size > llm.config.get_text_config().vocab_size
     if grows:
         _check_growth(llm)
     if llm.from_scratch:
         with repeatable_initialisation():
-            model = from_config(with_vocabulary(llm.config, llm.vocabulary_size), _PRECISION.stored, _has_towers(llm))
+            model = from_config(
+                with_vocabulary(llm.model_config, llm.vocabulary_size), _PRECISION.stored, _has_towers(llm)
+            )
     else:
         model = _pretrained(llm)
         if grows:
@@ -54,20 +58,20 @@ def scoring_class(config: Any) -> str | None:
     return next((name for name in names if re.search("Classif|Reward|QuestionAnswering|MultipleChoice", name)), None)
 
 
-def reads_records(llm: LlmData) -> bool:
+def reads_records(llm: LlmLabels) -> bool:
     """False for a subclass that prepares samples of its own, whose --data may be anything."""
     own = {name for kind in type(llm).__mro__ if not kind.__module__.startswith("hpcddp.") for name in vars(kind)}
     return not ("prepare" in own and own & {"dataset", "stream"})
 
 
-def _has_towers(llm: LlmData) -> bool:
+def _has_towers(llm: LlmLabels) -> bool:
     """A run that is resumed or evaluated keeps the towers if its files hold them."""
     if llm.hpcddp_source.get("exact"):
         return bool(llm.hpcddp_source.get("towers"))
     return bool(llm.hpcddp_resumed and not (llm.hpcddp_resumed.get("base_model") or {}).get("text_only"))
 
 
-def _pretrained(llm: LlmData) -> Any:
+def _pretrained(llm: LlmLabels) -> Any:
     import transformers
 
     transformers.utils.logging.disable_progress_bar()  # or every rank would draw one
@@ -75,12 +79,17 @@ def _pretrained(llm: LlmData) -> Any:
         raise UsageError(f"{llm.base_model} is quantized and cannot be trained; give --base-model the original.")
     new_run = not (llm.hpcddp_resumed or llm.hpcddp_source.get("exact"))  # any other has all its weights
     fix = "give --base-model the causal language model that it was made from"
-    if new_run and (name := scoring_class(llm.config)):
-        raise UsageError(f"{llm.base_model} is a {name}, which scores text and has no head that writes it; {fix}.")
-    with quietly() if has_towers(llm.config) else nullcontext():  # or a text class would report each tower's tensor
-        model, report = auto_class(llm.config).from_pretrained(
+    if new_run and not llm.gives_scores and (name := scoring_class(llm.config)):
+        raise UsageError(
+            f"{llm.base_model} is a {name}, which scores text and has no head that writes it; {fix}, or "
+            "use --objective classify or reward."
+        )
+    # It would report each tensor of a tower, of the base model's head and of a new one, on every rank.
+    with quietly() if has_towers(llm.config) or llm.gives_scores else nullcontext():
+        model, report = auto_class(llm.model_config).from_pretrained(
             llm.repository.weights_folder(),
-            config=copy.deepcopy(llm.config),
+            config=copy.deepcopy(llm.model_config),
+            ignore_mismatched_sizes=llm.gives_scores,  # a head for other labels is made anew
             use_safetensors=True,
             use_kernels=False,  # or transformers swaps layers for kernels that it downloads from the Hub and runs
             output_loading_info=True,
@@ -89,17 +98,24 @@ def _pretrained(llm: LlmData) -> Any:
         )
     if not _has_towers(llm):
         without_towers(model)
-    if new_run and (missing := [name for name, _ in model.named_parameters() if name in report["missing_keys"]]):
+    random = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+    random -= in_head(model, model.state_dict()).keys()
+    if new_run and (missing := [name for name, _ in model.named_parameters() if name in random]):
+        other = (
+            "Give --base-model a whole model"
+            if llm.gives_scores
+            else f"If it is a reward model, a classifier or an encoder, {fix}"
+        )
         raise UsageError(
             f"the files of {llm.base_model} lack {name_some(missing, 3)}, which a {type(model).__name__} needs and "
-            f"which would be random. If it is a reward model, a classifier or an encoder, {fix}."
+            f"which would be random. {other}."
         )
     return model
 
 
-def _check_growth(llm: LlmData) -> None:
+def _check_growth(llm: LlmLabels) -> None:
     """Refuse a family whose tokens have rows anywhere but in the input embedding and the output layer."""
-    model, grown = outline_of(llm.config), outline_of(llm.config, llm.vocabulary_size)
+    model, grown = outline_of(llm.model_config), outline_of(llm.model_config, llm.vocabulary_size)
     with torch.device("meta"):
         grow_vocabulary(model, llm.vocabulary_size)
     shapes = {key: tensor.shape for key, tensor in grown.state_dict().items()}
@@ -112,7 +128,7 @@ def _check_growth(llm: LlmData) -> None:
         )
 
 
-def _lora_settings(llm: LlmData, model: Any, rank: int) -> adapters.Settings:
+def _lora_settings(llm: LlmLabels, model: Any, rank: int) -> adapters.Settings:
     """A run that is resumed or evaluated keeps its adapters' places, and a warm start takes over its source's."""
     scale = {"r": rank, "lora_alpha": llm.lora_alpha or 2 * rank}
     earlier, exact = llm.hpcddp_source.get("lora") or {}, llm.hpcddp_source.get("exact")
@@ -136,7 +152,7 @@ def _lora_settings(llm: LlmData, model: Any, rank: int) -> adapters.Settings:
     return places | scale | adapters.row_settings(model, sorted(needed | _untrained_targets(llm, model)))
 
 
-def _untrained_targets(llm: LlmData, model: Any) -> set[int]:
+def _untrained_targets(llm: LlmLabels, model: Any) -> set[int]:
     """The special tokens that the data trains, and that frozen embeddings could not tell from others."""
     if llm.from_scratch or not reads_records(llm):  # `plan` builds the model from scratch
         return set()

@@ -41,6 +41,11 @@ class Predictions:
         """The mean log-probability of all the vocabulary's tokens."""
         return self._both[1]
 
+    @property
+    def scores(self) -> Tensor:
+        """A classifier's or a reward model's outputs, a row for each token. A text's are in the row that is trained."""
+        raise UsageError('loss_terms reads scores, which this model lacks; give the class objective: str = "classify".')
+
     def cross_entropy(self) -> Tensor:
         """`-log_probs.sum()`, for fewer products where the loss needs no more than this."""
         return -self.log_probs.sum()
@@ -108,6 +113,10 @@ class FromLogits(Predictions):
         if isinstance(target, Mapping):
             self.sequence, self.value = numbered(target)["sequence"].flatten(), target["value"].flatten()
         self._logits = logits.flatten(0, -2).float()
+
+    @property
+    def scores(self) -> Tensor:
+        return self._logits
 
     def cross_entropy(self) -> Tensor:
         return nn.functional.cross_entropy(self._logits, self.target, reduction="sum")

@@ -8,8 +8,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
-from hpcddp.corpus.records import OF_PAIRS, ObjectiveName
+from hpcddp.corpus.records import OF_PAIRS, SCORED, ObjectiveName
 from hpcddp.errors import UsageError
+from hpcddp.workloads.llm.heads import is_encoder
+from hpcddp.workloads.llm.pooling import unused_positions
 from hpcddp.workloads.llm.repository import Repository
 
 DEFAULT_CONTEXT = 1024
@@ -157,6 +159,27 @@ class LlmOptions:
         return self.objective in OF_PAIRS
 
     @property
+    def gives_scores(self) -> bool:
+        """Whether the model is a classifier or a reward model."""
+        return self.objective in SCORED
+
+    def check_objective(self) -> None:
+        """Refuses a base model that cannot be trained for it."""
+        from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+
+        kind = f"{self.base_model} ({self.config.model_type})"
+        if not self.gives_scores and is_encoder(self.config):
+            raise UsageError(
+                f"{kind} is an encoder, which attends to later tokens and so cannot learn to write them under "
+                f"--objective {self.objective}; use --objective classify or reward, or a causal language model."
+            )
+        if self.gives_scores and type(self.config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+            raise UsageError(
+                f"transformers has no class for sequence classification with {kind}, which --objective "
+                f"{self.objective} exports; give --base-model a model of another family."
+            )
+
+    @property
     def row_length(self) -> int:
         """The tokens of a sample, which has room for both sides of any pair."""
         return self.longest_sequence * (2 if self.reads_pairs else 1)
@@ -167,6 +190,7 @@ class LlmOptions:
         limit = getattr(self.config.get_text_config(), "max_position_embeddings", None)
         if not limit or limit < 0:
             return self.context or DEFAULT_CONTEXT
+        limit -= unused_positions(self.config)
         if self.context is not None and self.context > limit:
             raise UsageError(
                 f"--context {self.context} is more than the {limit:,} positions of {self.base_model}; use --context "

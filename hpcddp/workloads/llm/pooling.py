@@ -4,6 +4,7 @@ Called with `position_ids`, such a model then gives logits for every token, as a
 stay fixed. Those at a sequence's last token are what the stock model gives for that sequence alone.
 """
 
+import copy
 from collections.abc import Callable
 from functools import partial
 from types import MethodType
@@ -16,7 +17,7 @@ from hpcddp.workloads.llm.attention import RecordMasks, as_added_mask
 from hpcddp.workloads.llm.heads import is_encoder
 
 
-def read_rows(model: Any, apart: int | None) -> None:
+def read_rows(model: Any, apart: int | None = None, pad_token_id: int | None = None) -> None:
     """Changes the model's forward(). With `apart`, each row has that many sequences, which the model gets one by one.
 
     That serves every family. Without it, `scoring_trial` must have shown that this family's records can share a row.
@@ -25,6 +26,14 @@ def read_rows(model: Any, apart: int | None) -> None:
     if apart is not None:
         read = partial(_apart, apart)
     model.forward = MethodType(partial(_forward, read), model)
+    if pad_token_id is not None:
+        model.config.get_text_config().pad_token_id = pad_token_id
+
+
+def reads_rows(module: object) -> bool:
+    """Whether its forward() is the one that `read_rows` gives."""
+    function = getattr(vars(module).get("forward"), "__func__", None)
+    return getattr(function, "func", None) is _forward
 
 
 def head_layers(model: Any) -> list[Callable[[Tensor], Tensor]]:
@@ -86,13 +95,24 @@ def padding_position(model: Any) -> int | None:
     return getattr(table, "padding_idx", None)
 
 
+def unused_positions(config: Any) -> int:
+    """How many of `max_position_embeddings` no token of a text can have."""
+    from transformers import AutoModel
+
+    if not is_encoder(config):
+        return 0
+    with torch.random.fork_rng(devices=[]), torch.device("meta"):
+        padding = padding_position(AutoModel.from_config(copy.deepcopy(config), trust_remote_code=False))
+    return 0 if padding is None else padding + 1
+
+
 def _apart(count: int, model: Any, inputs: dict[str, Any]) -> Tensor:
     """Makes a padded batch of the rows' sequences, as a tokenizer would."""
     positions, pad = inputs["position_ids"], model.config.get_text_config().pad_token_id
-    rows, length = positions.shape
+    rows, length = len(positions), positions.shape[1] // count
     index, sequence = torch.arange(length, device=positions.device), (positions == 0).cumsum(1) - 1
     lengths = (sequence[:, None] == torch.arange(count, device=index.device)[:, None]).sum(2, keepdim=True)
-    places, real = (lengths.cumsum(1) - lengths + index).clamp(max=length - 1), index < lengths
+    places, real = (lengths.cumsum(1) - lengths + index).clamp(max=positions.shape[1] - 1), index < lengths
     batch = {"attention_mask": real.long().flatten(0, 1)}
     for name, filler in (("input_ids", pad or 0), ("token_type_ids", 0)):
         if name in inputs:

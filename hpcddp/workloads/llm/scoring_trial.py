@@ -11,10 +11,11 @@ from torch import Tensor
 
 from hpcddp.data.cache import cached
 from hpcddp.workloads.llm.attention import RecordMasks
-from hpcddp.workloads.llm.heads import Scorer, is_encoder
+from hpcddp.workloads.llm.heads import Scorer, is_encoder, without_head
 from hpcddp.workloads.llm.loss import Shaping
 from hpcddp.workloads.llm.narrow import narrow_copy
 from hpcddp.workloads.llm.pooling import head_layers, read_rows
+from hpcddp.workloads.llm.stock import quietly
 from hpcddp.workloads.llm.trial import Trial, class_name, try_family
 
 _RULES = 1  # raise it when this trial or the pooling changes, so that no cached verdict is used
@@ -29,21 +30,18 @@ def try_scoring(config: Any, context: int, attention: str | None) -> Trial:
         (folder / "trial.json").write_text(json.dumps(_trial(config, context)))
 
     key = [config.to_json_string(use_diff=False), attention, context, transformers.__version__, torch.__version__]
-    own = json.loads((cached("attention", ["scoring", _RULES, *key], build) / "trial.json").read_text())
-    # A decoder's body is that of the causal model, and can be spared the same work.
-    body = Trial(None) if is_encoder(config) else try_family(config, context, attention)
+    with torch.device("cpu"):  # a model that is built on the meta device may be the first to ask
+        own = json.loads((cached("attention", ["scoring", _RULES, *key], build) / "trial.json").read_text())
+        # A decoder's body is that of the causal model, and can be spared the same work.
+        body = Trial(None) if is_encoder(config) else try_family(without_head(config), context, attention)
     own["problem"] = own["problem"] or body.problem
     own["why_no_objective"] = own["problem"] or own.get("why_no_objective")
     return body._replace(sees_ahead=False, shaping=Shaping(), **own)
 
 
 def _trial(config: Any, context: int) -> dict[str, Any]:
-    import transformers
-
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()  # its remarks would be about the copy
     try:
-        with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.enable_grad(), warnings.catch_warnings():
+        with torch.random.fork_rng(devices=[]), torch.enable_grad(), warnings.catch_warnings(), quietly():
             warnings.simplefilter("ignore")
             torch.manual_seed(0)
             model = _copy(config, context)
@@ -51,12 +49,10 @@ def _trial(config: Any, context: int) -> dict[str, Any]:
     except Exception as error:  # families fail in too many ways to foresee
         first_line = str(error).strip().partition("\n")[0]
         return {"problem": f"a small copy of it does not run with a mask for each pair of tokens ({first_line})"}
-    finally:
-        transformers.logging.set_verbosity(verbosity)
     if is_encoder(config):
         found["why_no_objective"] = "it is an encoder"
-    elif list(map(type, head_layers(model))) != [torch.nn.Linear]:
-        found["why_no_objective"] = "its head is more than one linear layer"
+    elif head_layers(model) != [getattr(model, "score", None)]:
+        found["why_no_objective"] = "its head is not the usual one"
     return found
 
 
@@ -76,7 +72,7 @@ def _copy(config: Any, context: int) -> Any:
 def _packing_problem(stock: Any) -> str | None:
     """Compares each record's scores and their gradients, in a row and alone."""
     packed = copy.deepcopy(stock)
-    read_rows(packed, None)
+    read_rows(packed)
     tokens = torch.arange(sum(_LENGTHS) + _PADDING)[None] + 10
     positions = torch.cat([*map(torch.arange, _LENGTHS), torch.zeros(_PADDING, dtype=torch.long)])[None]
     in_row = packed(input_ids=tokens, position_ids=positions).logits[0, torch.tensor(_LENGTHS).cumsum(0) - 1]

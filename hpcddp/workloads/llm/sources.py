@@ -15,9 +15,10 @@ from hpcddp.launch.logs import log
 from hpcddp.storage.weights import LazyTensor, SavedModel
 from hpcddp.workloads.llm import adapters
 from hpcddp.workloads.llm.adapters import is_adapter, plain_key
-from hpcddp.workloads.llm.data import LlmData
 from hpcddp.workloads.llm.embeddings import token_layers, with_rows
 from hpcddp.workloads.llm.file_names import FileNames, Tensors
+from hpcddp.workloads.llm.heads import in_head
+from hpcddp.workloads.llm.labelling import LlmLabels, labels_in
 from hpcddp.workloads.llm.models import outline_of
 from hpcddp.workloads.llm.published import published_outline, renamed
 from hpcddp.workloads.llm.stock import in_towers
@@ -25,7 +26,7 @@ from hpcddp.workloads.llm.stock import in_towers
 _MERGE = "or export it with --merge and give that folder as --base-model"
 
 
-def describe_source(llm: LlmData, saved: SavedModel, fields: Mapping[str, Any], exact: bool) -> dict[str, Any]:
+def describe_source(llm: LlmLabels, saved: SavedModel, fields: Mapping[str, Any], exact: bool) -> dict[str, Any]:
     """What `llm.hpcddp_source` is to hold. `fields` are those of the source's run, where they are known."""
     if saved.step is None:
         folder = saved.path if saved.path.is_dir() else saved.path.parent
@@ -34,7 +35,7 @@ def describe_source(llm: LlmData, saved: SavedModel, fields: Mapping[str, Any], 
         added = {each["content"]: each["id"] for each in _read_json(folder / "tokenizer.json").get("added_tokens", ())}
         ends = _read_json(folder / "generation_config.json").get("eos_token_id")
         stops = [ends] if isinstance(ends, int) else ends
-        template_file = folder / "chat_template.jinja"
+        template_file, labels = folder / "chat_template.jinja", labels_in(folder)
         template = template_file.read_text("utf-8") if template_file.exists() else None
         if adapter and (base := adapter.get("base_model_name_or_path")) not in (None, llm.base_model) and not exact:
             log.warning(f"the adapter in {folder} was trained on {base}, and --base-model is {llm.base_model}.")
@@ -42,6 +43,7 @@ def describe_source(llm: LlmData, saved: SavedModel, fields: Mapping[str, Any], 
         record = saved.base_model.to_json() if saved.base_model else {}
         lora = adapters.settings_of_run(record, fields)
         added, stops = record.get("added_tokens", {}), record.get("stop_tokens")
+        labels = (record.get("scorer") or {}).get("labels")
         template, template_file = record.get("chat_template"), fields.get("chat_template") or Path("FILE")
     if lora is None and llm.lora_rank and any(map(is_adapter, saved.tensors)):
         lora = adapters.settings_of_run(None, vars(llm))
@@ -63,7 +65,7 @@ def describe_source(llm: LlmData, saved: SavedModel, fields: Mapping[str, Any], 
         if lora and llm.lora_rank and (llm.lora_alpha or 2 * llm.lora_rank) != lora["lora_alpha"]:
             log.info(f"{saved.path} has --lora-alpha {lora['lora_alpha']:g}; its adapters are scaled to act the same")
     found = {"lora": lora, "lora_targets": fields.get("lora_targets"), "stop_tokens": stops or [], "exact": exact}
-    return found | {"towers": saved.step is not None and bool(in_towers(llm.config, saved.tensors))}
+    return found | {"labels": labels, "towers": saved.step is not None and bool(in_towers(llm.config, saved.tensors))}
 
 
 def _read_json(path: Path) -> dict[str, Any]:
@@ -73,7 +75,7 @@ def _read_json(path: Path) -> dict[str, Any]:
         raise UsageError(f"cannot read {path} ({error}); copy it again.") from None
 
 
-def _check_tokens(llm: LlmData, source: Path, added: dict[str, int]) -> None:
+def _check_tokens(llm: LlmLabels, source: Path, added: dict[str, int]) -> None:
     if not added or not llm.repository.tokenizer_files():
         return
     own = llm.tokenizer.get_vocab()
@@ -84,18 +86,23 @@ def _check_tokens(llm: LlmData, source: Path, added: dict[str, int]) -> None:
         raise UsageError(f"{source} has special tokens that this run's tokenizer lacks or numbers otherwise; {fix}.")
 
 
-def fit_source(llm: LlmData, model: Any, keys: Collection[str], saved: SavedModel) -> tuple[Tensors, set[str]]:
+def fit_source(llm: LlmLabels, model: Any, keys: Collection[str], saved: SavedModel) -> tuple[Tensors, set[str]]:
     """The saved tensors under the model's `keys`, and those keys that rightly keep their initial values."""
     from transformers import PreTrainedModel
 
     has_adapters = hasattr(model, "peft_config")
     if not isinstance(model.get_base_model() if has_adapters else model, PreTrainedModel):
         return saved.tensors, set()  # a subclass's own
-    outline = outline_of(llm.config, llm.vocabulary_size)
+    outline = outline_of(llm.model_config, llm.vocabulary_size)
     weights, trained, extra = _plain_parts(llm, outline, saved)
-    only_adapters = not weights
+    head, new = in_head(outline, weights), set[str]()
+    only_adapters = weights.keys() == head.keys()
+    if llm.gives_scores and not head:  # a language model's output layer makes way for a head of this run's
+        new = {key for key in keys if in_head(outline, {plain_key(key): None})}
+        weights, trained = _in_body(outline, weights), _in_body(outline, trained)
     if only_adapters:
-        weights = FileNames(outline, llm.repository.tensors()).in_model()
+        stored = FileNames(outline, llm.repository.tensors()).in_model()
+        weights = {key: stored[key] for key in stored.keys() - in_head(outline, stored)} | head
     weights, tied = _fit_tables(outline, weights), _tied_tables(outline)
     source = None
     if trained:
@@ -103,10 +110,10 @@ def fit_source(llm: LlmData, model: Any, keys: Collection[str], saved: SavedMode
     if not has_adapters:
         weights = adapters.merged(source, weights, trained) if source else weights
         _check_tie([weights[key] for key in tied if key in weights], saved.path)
-        return weights | extra, set()
+        return weights | extra, new
     _check_tie([weights[key] for key in tied if key in weights], saved.path)
     frozen = {plain_key(key): key for key in keys if not is_adapter(key)}
-    tensors = {} if only_adapters else {frozen.get(key, key): tensor for key, tensor in weights.items()}
+    tensors = {frozen.get(key, key): tensor for key, tensor in (head if only_adapters else weights).items()}
     if source:
         tensors |= _same_adapters(source, model, trained, saved.path)
         weights = adapters.with_trained_rows(source, weights, trained)
@@ -114,10 +121,15 @@ def fit_source(llm: LlmData, model: Any, keys: Collection[str], saved: SavedMode
         if table in weights:
             shape = len(tokens), weights[table].shape[1]
             tensors[key] = LazyTensor(shape, weights[table].dtype, partial(_rows, weights[table], tokens))
-    return tensors | extra, {key for key in keys if only_adapters or is_adapter(key)}
+    return tensors | extra, new | {key for key in keys if only_adapters or is_adapter(key)}
 
 
-def _plain_parts(llm: LlmData, outline: Any, saved: SavedModel) -> tuple[Tensors, Tensors, Tensors]:
+def _in_body(outline: Any, tensors: Tensors) -> Tensors:
+    prefix = f"{outline.base_model_prefix}."
+    return {key: tensor for key, tensor in tensors.items() if key.removeprefix(adapters.PREFIX).startswith(prefix)}
+
+
+def _plain_parts(llm: LlmLabels, outline: Any, saved: SavedModel) -> tuple[Tensors, Tensors, Tensors]:
     """The weights by their plain keys, the adapters, and what belongs to neither."""
     towers = set(in_towers(llm.config, saved.tensors))  # no text has changed them
     text = {key: tensor for key, tensor in saved.tensors.items() if key not in towers}
@@ -158,12 +170,14 @@ def _check_tie(tables: list[LazyTensor], source: Path) -> None:
         )
 
 
-def _adapters_of(llm: LlmData, outline: Any, stored: Tensors, source: Path) -> tuple[Any, Tensors]:
+def _adapters_of(llm: LlmLabels, outline: Any, stored: Tensors, source: Path) -> tuple[Any, Tensors]:
     """The source's peft model on the meta device, and its tensors under that model's keys."""
     settings = llm.hpcddp_source.get("lora")
     if settings is None:
         raise UsageError(f"{source} has adapters, and no record of their scale; give --init-from their whole folder.")
-    paths = published_outline(llm.config, outline)[1]
+    if llm.gives_scores:  # the source may have trained rows of an output layer too
+        settings = settings | adapters.row_settings(outline, adapters.trained_tokens(settings))
+    paths = published_outline(llm.model_config, outline)[1]
     with torch.device("meta"):
         adapted = adapters.add_lora(outline, settings)
     state = {key: tensor for key, tensor in adapted.state_dict(keep_vars=True).items() if is_adapter(key)}

@@ -41,7 +41,7 @@ def from_config(config: Any, dtype: torch.dtype = torch.float32, towers: bool = 
         return model
     if not has_towers(model.config):  # the family has a class for the text model alone
         return loader.from_config(config, dtype=dtype, trust_remote_code=False)
-    body, head = body_of(model), _head_of(model)
+    body, head = body_of(model), output_layer(model)
     new_head = nn.Linear(head.in_features, head.out_features, head.bias is not None, dtype=dtype)
     made = {body: type(body)._from_config(body.config, dtype=dtype), head: new_head}  # noqa: SLF001
     for path, module in list(model.named_modules()):
@@ -84,7 +84,7 @@ def tower_paths(model: Any) -> list[str]:
     """The modules and weights of a stock model that only images and sound need."""
     if not has_towers(model.config):
         return []
-    kept = {body_of(model), _head_of(model), *filter(_embeds_tokens, model.modules())}
+    kept = {body_of(model), output_layer(model), *filter(_embeds_tokens, model.modules())}
     around = {module: path for path, module in model.named_modules() if not kept.isdisjoint(module.modules())}
     return [
         f"{path}.{name}".lstrip(".")
@@ -102,7 +102,8 @@ def in_towers(config: Any, keys: Iterable[str]) -> list[str]:
     return [key for key in keys if any(f".{path}." in f".{key}." for path in paths)]
 
 
-def _head_of(model: Any) -> Any:
+def output_layer(model: Any) -> Any:
+    """The layer that turns a decoder's hidden states into logits or scores."""
     return model.score if scores_text(model.config) else model.get_output_embeddings()
 
 

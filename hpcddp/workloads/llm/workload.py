@@ -16,18 +16,23 @@ from hpcddp.corpus.streaming import TokenStream
 from hpcddp.data.packing import Rows
 from hpcddp.data.token_rows import Sample, TokenRows, no_value, with_sequences
 from hpcddp.errors import UsageError
+from hpcddp.launch.logs import log
 from hpcddp.parallel.forward_pass import ForwardPass
 from hpcddp.parallel.model import ParallelModel
 from hpcddp.workloads.llm.attention import RecordMasks
 from hpcddp.workloads.llm.batches import SampleForm, holds_records
-from hpcddp.workloads.llm.data import LlmData
 from hpcddp.workloads.llm.flops import flops_per_row
 from hpcddp.workloads.llm.forward_pass import Batching, choose_pass, family_of, stock_pass
+from hpcddp.workloads.llm.heads import is_encoder
+from hpcddp.workloads.llm.labelling import LlmLabels
 from hpcddp.workloads.llm.models import model_to_train
 from hpcddp.workloads.llm.objective import FromLogits, Predictions, Terms
 from hpcddp.workloads.llm.options import DEFAULT_BETA
+from hpcddp.workloads.llm.pooling import read_rows
 from hpcddp.workloads.llm.preferences import StartingLogProbs, dpo_terms, reads_starting_model
 from hpcddp.workloads.llm.repository import CONFIG_FILES, WEIGHT_FILES
+from hpcddp.workloads.llm.scores import RecordScores, RowsWithTypes, class_terms, number_terms, reward_terms
+from hpcddp.workloads.llm.scoring_trial import try_scoring
 from hpcddp.workloads.llm.trial import LONGEST_OPTIONAL_MASK, Trial, check_rows, try_family
 
 _CALL_THE_MODEL = ("train_step", "layers")  # a subclass's methods under which the stock model gets samples as they are
@@ -35,8 +40,8 @@ _MAKE_BATCHES = ("dataset", "eval_dataset", "stream", "collate")
 
 
 @dataclass
-class Llm(LlmData):
-    """Trains a Hugging Face causal language model on chat, prompt or text records."""
+class Llm(LlmLabels):
+    """Trains a Hugging Face language model, reward model or classifier on chat, prompt or text records."""
 
     hpcddp_fused_optimizer = True
 
@@ -46,12 +51,18 @@ class Llm(LlmData):
             raise UsageError("--lora-rank would freeze the random weights of --from-scratch; drop one.")
         self.prepare_data()
         _ = self._sample_form  # refuses a model that cannot take these rows
+        if self.gives_scores and self.hpcddp_samples:  # which refuses a label that the model lacks
+            log.info(self.describe_head())
         if not self.from_scratch:  # last, so that a bad record is reported before a long download
             self.repository.fetch(CONFIG_FILES + WEIGHT_FILES)
             self.repository.weights_folder()
 
     def model(self) -> nn.Module:
-        return model_to_train(self)
+        model = model_to_train(self)
+        if (scorer := self.scorer) is not None:
+            sides = self.row_length // self.longest_sequence
+            read_rows(family_of(model), sides if self._trial.problem else None, scorer.pad_token_id)
+        return model
 
     def dataset(self) -> TokenRows | None:
         """None with --streaming, so that `stream` is used."""
@@ -67,6 +78,10 @@ class Llm(LlmData):
         """The objective: each term is a sum and its count. "loss" is trained on, and any others are logged."""
         if self.objective == "dpo":
             return dpo_terms(predictions, self.beta or DEFAULT_BETA)
+        if self.objective == "reward":
+            return reward_terms(predictions)
+        if self.objective == "classify":
+            return (class_terms if predictions.scores.shape[1] > 1 else number_terms)(predictions)
         return {"loss": (predictions.cross_entropy(), predictions.count)}
 
     def loss(self, output: Any, target: Any) -> Any:
@@ -80,8 +95,8 @@ class Llm(LlmData):
             return stock_pass(model, self._masks, f"{type(self).__name__} has its own {own}()")
         trial, masks, family = self._trial, self._masks, family_of(model.module)
         if self._own_method("model") and isinstance(getattr(family, "config", None), type(self.config)):
-            trial = try_family(family.config, self.row_length, self.attention)  # its settings may be others
-            masks = RecordMasks.of(family.config, self.row_length)
+            trial = self._try(family.config)  # its settings may be others
+            masks = RecordMasks.of(family.config, self.row_length) if masks.windows else masks
         own_masks = self._sample_form.masks is not None and not self._own_method(*_MAKE_BATCHES)
         batching = Batching(masks, own_masks, self.packed, shares=self.reads_pairs)
         return choose_pass(model, trial, self.loss_terms, batching, self.row_length, self.attention)
@@ -116,8 +131,10 @@ class Llm(LlmData):
     @cached_property
     def hpcddp_samples(self) -> tuple[TokenRows | None, TokenRows | None]:
         """The training rows and the held-out ones, as data sets."""
+        has_types = self.gives_scores and is_encoder(self.config) and getattr(self.config, "type_vocab_size", 0) > 1
+        kind = RowsWithTypes if has_types else TokenRows
         training, held_out = (
-            None if rows is None else TokenRows(rows, self._sample_form, self._values(rows)) for rows in self.rows
+            None if rows is None else kind(rows, self._sample_form, self._values(rows)) for rows in self.rows
         )
         return training, held_out
 
@@ -125,6 +142,13 @@ class Llm(LlmData):
     def hpcddp_starting_log_probs(self) -> StartingLogProbs | None:
         """Where the objective compares with the starting model. The run fills it before its first step."""
         return StartingLogProbs() if self.objective == "dpo" and reads_starting_model(self.loss_terms) else None
+
+    def hpcddp_record_scores(self) -> RecordScores | None:
+        """What `evaluate --predictions` writes for a classifier or a reward model, in place of whole outputs."""
+        scorer, held_out = self.scorer, self.rows[1] if self.gives_scores else None
+        if scorer is None or held_out is None or self._own_method(*_MAKE_BATCHES):
+            return None
+        return RecordScores(held_out, scorer.labels, self.row_length // self.longest_sequence)
 
     def full_sample(self) -> Sample:
         """A sample that has as many tokens and targets as any. It needs no data."""
@@ -142,16 +166,22 @@ class Llm(LlmData):
 
     @cached_property
     def _trial(self) -> Trial:
-        return try_family(self.config, self.row_length, self.attention)
+        return self._try(self.config)
+
+    def _try(self, config: Any) -> Trial:
+        return (try_scoring if self.gives_scores else try_family)(config, self.row_length, self.attention)
 
     @cached_property
     def _masks(self) -> RecordMasks:
-        return RecordMasks.of(self.config, self.row_length)
+        makes_its_own = self.gives_scores and (is_encoder(self.config) or self._trial.problem)
+        return RecordMasks({}) if makes_its_own else RecordMasks.of(self.config, self.row_length)
 
     @cached_property
     def _sample_form(self) -> SampleForm:
         trial, context = self._trial, self.row_length
         check_rows(self.config, self.base_model, self.longest_sequence, self.packed, trial)
+        if self.gives_scores:  # the model finds the records by their positions
+            return SampleForm(context)
         if self.reads_pairs and trial.problem:
             raise UsageError(f"a pair cannot share a row of {self.base_model}: {trial.problem}; use another model.")
         positions = self.packed or self.reads_pairs or (not trial.problem and context <= LONGEST_OPTIONAL_MASK)
