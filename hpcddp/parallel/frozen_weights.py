@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from hpcddp.parallel.model import ParallelModel
 from hpcddp.storage.base_model import BaseModel, Reference
-from hpcddp.storage.quantized import WidenedWeight
+from hpcddp.storage.safetensors import StoredWeight
 from hpcddp.storage.safetensors_header import FileTensor, file_tensors
 from hpcddp.tensors.digests import host_digest
 from hpcddp.tensors.fingerprint import fingerprint, fingerprints
@@ -38,7 +38,7 @@ class FrozenWeights:
         self._sources = {
             name: (Path(source.path), source.key)
             for name, source in model.sources.items()
-            if name in model.parameters and name in model.index.frozen and not isinstance(source, WidenedWeight)
+            if name in model.parameters and name in model.index.frozen and type(source) is StoredWeight
             if (source.model, source.revision, source.file) == (base.name, base.commit, Path(source.path).name)
         }
         self._stamps = self._stamp_files()

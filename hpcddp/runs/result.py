@@ -35,11 +35,12 @@ class RankError:
 
 @dataclass(frozen=True)
 class Kernels:
-    """What computed a language model's attention and its loss."""
+    """What computed a language model's attention, its loss and its experts."""
 
     attention: str
     loss: str
-    not_used: Mapping[str, str]  # the attention kernels that the backend would have preferred, each with the reason
+    not_used: Mapping[str, str]  # the kernels that the backend would have preferred, each with the reason
+    experts: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,7 +76,7 @@ class Result:
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, CheckStatus | Coverage):
+    if isinstance(value, CheckStatus | Coverage | Kernels):
         return {name: _plain(item) for name, item in vars(value).items() if item is not None}
     if isinstance(value, tuple):
         return [_plain(item) for item in value]

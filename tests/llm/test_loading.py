@@ -123,7 +123,7 @@ def test_a_file_in_the_hubs_cache_is_named_by_model_and_commit():
 
 def test_two_ranks_get_their_slices(files):
     stored = {"lora:fsdp": 22, "lora:ddp": 22, "tied:pipeline": 20, "own_dtype:fsdp": 20, "resized:fsdp": 19}
-    stored |= {"experts:fsdp": 17, "from_scratch:tensor": 0, "plain:tensor": 21, "from_scratch:zero1": 0}
+    stored |= {"experts:fsdp": 21, "from_scratch:tensor": 0, "plain:tensor": 21, "from_scratch:zero1": 0}
     done = run([*mpirun(2), sys.executable, "-m", "tests.llm.loading_cases", files, *stored])
     assert done.status == 0, done
     for case, count in stored.items():

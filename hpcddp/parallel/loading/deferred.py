@@ -15,9 +15,12 @@ from torch import Tensor, nn
 
 from hpcddp.compat import set_data, tensor_without_storage, written_arguments
 from hpcddp.parallel.loading.recipe import Edit, Recipe, View
+from hpcddp.storage.joined import JoinedWeight
+from hpcddp.storage.safetensors import StoredWeight
 
 _COPIES = ("aten._to_copy.default", "aten.clone.default")
-_JOINS = ("aten.cat.default", "aten.stack.default", "aten.mean.dim")
+_STACKS = ("aten.cat.default", "aten.stack.default")
+_JOINS = (*_STACKS, "aten.mean.dim")
 _DRAWS = ("aten.normal_.default", "aten.uniform_.default")
 _OVERWRITES = (*_DRAWS, "aten.zero_.default", "aten.fill_.Scalar")
 _FLOAT_BITS = {torch.float16: 16, torch.bfloat16: 16, torch.float32: 32, torch.float64: 64}
@@ -168,12 +171,20 @@ def _note_copy(operator: Any, args: Any, kwargs: dict[str, Any], first: Deferred
     # Later writes to the inputs must not reach the copy, so it takes their recipes as they are now.
     scope = Scope(keeps=False)
     inputs = _map(args, lambda tensor: Deferred(Memory(scope, tensor.memory.recipe), View.of(tensor)))
-    assert first.memory.recipe is not None
-    stored = first.memory.recipe.stored_as(View.of(first)) if str(operator) in _COPIES else None
-    if stored is not None and not _is_exact(stored.dtype, first.dtype):
-        stored = None
+    stored = _stored(first) if str(operator) in _COPIES else None
+    if str(operator) in _STACKS:
+        pieces = [piece for piece in map(_stored, args[0]) if piece is not None and piece.shape]
+        if len(pieces) == len(args[0]) and len({piece.dtype for piece in pieces}) == 1:
+            stored = JoinedWeight.of(pieces, args[1] if len(args) > 1 else kwargs.get("dim", 0), view.shape)
     recipe = Recipe(view, lambda: _call(operator, inputs, kwargs, Deferred.read), stored=stored)
     return defer(first.memory.scope, recipe)
+
+
+def _stored(tensor: Deferred) -> StoredWeight | None:
+    """The stored tensor whose values it has, without any rounding."""
+    assert tensor.memory.recipe is not None
+    stored = tensor.memory.recipe.stored_as(View.of(tensor))
+    return stored if stored is not None and _is_exact(stored.dtype, tensor.dtype) else None
 
 
 def _is_exact(source: torch.dtype, target: torch.dtype) -> bool:

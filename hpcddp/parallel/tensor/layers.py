@@ -12,9 +12,11 @@ from torch.nn import functional as F
 from hpcddp.backends.group import Group
 from hpcddp.compat import Dropout, version_of
 from hpcddp.errors import UsageError
+from hpcddp.parallel.experts import ExpertsForward, find_experts
 from hpcddp.parallel.tensor import collectives
+from hpcddp.parallel.tensor.experts import SliceExchange
 from hpcddp.parallel.tensor.plan import TensorPlan
-from hpcddp.parallel.tensor.styles import COLUMNS, EMBEDDING, HEAD, ROWS, WITHOUT
+from hpcddp.parallel.tensor.styles import COLUMNS, EMBEDDING, EXPERTS, HEAD, ROWS, WITHOUT
 from hpcddp.parallel.tensor.vocabulary import Vocabulary, VocabularyEmbedding, VocabularyHead
 
 SEQUENCE = 1  # the dimension of a block's input that sequence parallelism splits
@@ -59,7 +61,7 @@ class Region:
         narrows = x.dtype == torch.float32 and torch.is_autocast_enabled(x.device.type)
         sent = x.to(torch.get_autocast_dtype(x.device.type)) if narrows else x
         if self.sequence:
-            return collectives.gather_to_slices(sent, self.group, SEQUENCE).to(x.dtype)
+            return collectives.gather_to_slices(sent, self.group, _tokens_of(x)).to(x.dtype)
         return collectives.copy_to_slices(sent, self.group).to(x.dtype)
 
     def enter(self, x: Tensor) -> Tensor:
@@ -77,8 +79,13 @@ class Region:
     def leave(self, partial_sum: Tensor) -> Tensor:
         self.forget()
         if self.sequence:
-            return collectives.reduce_scatter(partial_sum, self.group, SEQUENCE)
+            return collectives.reduce_scatter(partial_sum, self.group, _tokens_of(partial_sum))
         return collectives.all_reduce(partial_sum, self.group)
+
+
+def _tokens_of(hidden: Tensor) -> int:
+    """The dimension of the tokens. A shared expert may be given all the batch's as one list."""
+    return SEQUENCE if hidden.dim() > 2 else 0
 
 
 def change_hidden(change: Callable[[Tensor], Tensor], args: Any, kwargs: Any) -> tuple[Any, Any]:
@@ -146,14 +153,17 @@ def split_layers(
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, value)
     regions: dict[str, Region] = {}
+    experts = find_experts(model)
     for path, style in plan.styles.items():
         module: Any = model.get_submodule(path)
         owner = path.rpartition(".")[0]
-        if style in (EMBEDDING, HEAD):
+        in_block = any(f"{owner}.".startswith(f"{block}.".lstrip(".")) for block in plan.blocks)
+        if style == EXPERTS:
+            ExpertsForward.of(experts[path]).exchange = SliceExchange(group, sequence and in_block)
+        elif style in (EMBEDDING, HEAD):
             vocabulary = Vocabulary(plan.cuts[f"{path}.weight"].shape[0], group, device)
             module.forward = (VocabularyEmbedding if style == EMBEDDING else VocabularyHead)(module, vocabulary)
         elif style in (*COLUMNS, *ROWS):
-            in_block = any(f"{owner}.".startswith(f"{block}.".lstrip(".")) for block in plan.blocks)
             region = regions.setdefault(owner, Region(group, sequence and in_block, streams))
             if style in COLUMNS:
                 module.forward = ColumnForward(module, region, gather_output=style == "colwise_gather_output")
@@ -194,6 +204,7 @@ def _split_sequence(
     inside.update(layer for path in plan.styles for layer in model.get_submodule(path).modules())
     row_layers = [model.get_submodule(path) for path, style in plan.styles.items() if style in ROWS]
     biased = {getattr(layer, "base_layer", layer) for layer in row_layers}
+    biased |= {each.base for each in find_experts(model).values()}
     summed = set()
     for block in between:
         for path, module in model.get_submodule(block).named_modules(prefix=block):

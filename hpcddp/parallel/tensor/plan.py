@@ -7,7 +7,9 @@ from typing import NamedTuple
 from torch import nn
 
 from hpcddp.errors import UsageError
-from hpcddp.parallel.tensor.styles import COLUMNS, EMBEDDING, HEAD, ROWS, SUMMED, WITHOUT, styles_of
+from hpcddp.parallel.experts import Experts, find_experts
+from hpcddp.parallel.tensor.experts import expert_cuts
+from hpcddp.parallel.tensor.styles import COLUMNS, EMBEDDING, EXPERTS, HEAD, ROWS, SUMMED, WITHOUT, styles_of
 from hpcddp.tensors.layout import Span
 
 _HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "heads")
@@ -106,19 +108,21 @@ def join(path: str, name: str) -> str:
 
 
 def _plan(model: nn.Module, degree: int, styles: dict[str, str]) -> TensorPlan:
-    plan = TensorPlan(degree, styles)
+    plan, experts = TensorPlan(degree, styles), find_experts(model)
     for path, style in styles.items():
         module = model.get_submodule(path)
         if style in (EMBEDDING, HEAD):
             _cut(plan, module, path, 0, (Section(len(module.weight)),))  # type: ignore[arg-type]
         elif style == SUMMED:
             plan.summed.update(name for name, _ in module.named_parameters(path))
+        elif style == EXPERTS:
+            _cut_experts(plan, experts[path], path)
         elif style in COLUMNS:
             _cut_linear(plan, model, path, 0, _column_sections(plan, model, path))
         else:
             features = _base(module, path).in_features
             _cut_linear(plan, model, path, 1, (_even(features, 1, degree, f"input features of {path}"),))
-        block = _block_around(model, path) if style in (*COLUMNS, *ROWS) else None
+        block = _block_around(model, path) if style in (*COLUMNS, *ROWS, EXPERTS) else None
         if block is not None and block not in plan.blocks:
             plan.blocks.append(block)
     first: dict[int, str] = {}
@@ -162,6 +166,17 @@ def _cut_linear(plan: TensorPlan, model: nn.Module, path: str, dim: int, section
             _cut(plan, layer, inner, dim, sections)
         else:
             plan.summed.update(name for name, _ in layer.named_parameters(inner, recurse=False))
+
+
+def _cut_experts(plan: TensorPlan, experts: Experts, path: str) -> None:
+    names = {id(parameter): name for name, parameter in experts.outer.named_parameters(path)}
+    _even(experts.sizes[2], 1, plan.degree, f"inner features of each expert in {path}")
+    for weight, dim, parts in expert_cuts(experts):
+        if dim is None:
+            plan.summed.add(names[id(weight)])
+        else:
+            sections = (Section(weight.shape[dim] // parts),) * parts
+            plan.cuts[names[id(weight)]] = Cut(tuple(weight.shape), dim, sections, plan.degree)
 
 
 def _even(features: int, unit: int, degree: int, what: str) -> Section:

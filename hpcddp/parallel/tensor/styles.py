@@ -7,12 +7,15 @@ from typing import Any
 from torch import nn
 
 from hpcddp.errors import UsageError
+from hpcddp.parallel.experts import find_experts
 from hpcddp.parallel.tensor.encoder_plans import encoder_plan
+from hpcddp.parallel.tensor.experts import can_split
 
 COLUMNS = ("colwise", "packed_colwise", "colwise_gather_output")
 ROWS = ("rowwise", "rowwise_split_input")
 EMBEDDING, HEAD, SUMMED = "embedding_rowwise", "vocabulary_head", "replicated_with_grad_allreduce"
-STYLES = (*COLUMNS, *ROWS, EMBEDDING, SUMMED, "replicate")
+EXPERTS = "experts"
+STYLES = (*COLUMNS, *ROWS, EMBEDDING, SUMMED, EXPERTS, "replicate")
 _OLDER_NAMES = {"colwise_rep": "colwise_gather_output", "rowwise_rep": "rowwise_split_input"}
 WITHOUT = "use --strategy fsdp without --tensor-parallel"
 
@@ -21,7 +24,11 @@ def styles_of(model: nn.Module, patterns: Mapping[str, str] | None) -> dict[str,
     """The style of each module that has one, by path."""
     modules = dict(model.named_modules())
     names = [*modules, *dict(model.named_parameters())]
+    experts = [path for path, each in find_experts(model).items() if can_split(each)]
     styles: dict[str, str] = {}
+    if patterns is None:  # what a model's own plan says of its experts is for transformers' ways of computing them
+        styles = dict.fromkeys(experts, EXPERTS)
+        names = [name for name in names if not f"{name}.".startswith(tuple(f"{path}." for path in experts))]
     for pattern, given in (_own_patterns(model) if patterns is None else patterns).items():
         expression = re.compile(re.escape(pattern).replace(r"\*", r"[^.]+"))
         matched, style = list(filter(expression.fullmatch, names)), _OLDER_NAMES.get(given, given)
@@ -33,6 +40,11 @@ def styles_of(model: nn.Module, patterns: Mapping[str, str] | None) -> dict[str,
             raise UsageError(
                 f"the tensor plan splits {matched[0]} as {given!r}, and hpcddp splits only modules, in the styles "
                 f"{', '.join(STYLES)}. Give a tensor_plan of your own, or {WITHOUT}."
+            )
+        if style == EXPERTS and (others := [path for path in matched if path not in experts]):
+            raise UsageError(
+                f"the tensor plan splits {others[0]} as {EXPERTS!r}, which is only for the stacked experts of a "
+                "Hugging Face model; split its linear layers as 'colwise' and 'rowwise'."
             )
         styles |= dict.fromkeys(matched, style)
     if patterns is None and not any(style in ROWS for style in styles.values()):

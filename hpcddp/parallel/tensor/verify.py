@@ -19,6 +19,7 @@ from hpcddp.backends.group import Group
 from hpcddp.errors import UsageError
 from hpcddp.parallel.blocks import count_parameters
 from hpcddp.parallel.copying import copy_model
+from hpcddp.parallel.experts import ExpertsForward, find_experts
 from hpcddp.parallel.tensor.layers import GradientSums, change_hidden, split_layers
 from hpcddp.parallel.tensor.plan import TensorPlan
 from hpcddp.parallel.tensor.styles import WITHOUT
@@ -89,6 +90,8 @@ def verify_plan(outline: nn.Module, plan: TensorPlan, sequence: bool, inputs: An
 
         for parameter in outline.parameters():  # enough to reach each block with its arguments, in no memory
             replace_values(parameter, torch.full((), 0.01, dtype=_trial_type(parameter)).expand(parameter.shape))
+        for experts in find_experts(outline).values():  # a grouped product would refuse such weights
+            ExpertsForward.of(experts)
         for path in waiting:
             outline.get_submodule(path).register_forward_pre_hook(partial(intercept, path), with_kwargs=True)
         with suppress(_Enough), torch.no_grad():

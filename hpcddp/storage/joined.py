@@ -1,0 +1,33 @@
+"""A weight that a model's files hold in pieces, as they often hold one tensor for each expert."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+
+from torch import Tensor
+
+from hpcddp.storage.safetensors import StoredWeight
+
+
+@dataclass(frozen=True)
+class JoinedWeight(StoredWeight):
+    """Its file and key are those of its first piece. A slice of it reads only the same slice of each piece."""
+
+    pieces: tuple[StoredWeight, ...]
+    dim: int
+
+    @classmethod
+    def of(cls, pieces: Sequence[StoredWeight], dim: int, shape: tuple[int, ...]) -> "JoinedWeight":
+        """What `torch.stack` or `torch.cat` makes of the pieces, whichever gives this shape."""
+        first = {spec.name: getattr(pieces[0], spec.name) for spec in fields(StoredWeight)}
+        return cls(**first | {"shape": shape}, pieces=tuple(pieces), dim=dim % len(shape))
+
+    def read(self, ranges: list[range], values: Tensor) -> None:
+        dim, wanted, start = self.dim, ranges[self.dim], 0
+        for piece in self.pieces:
+            stacked = len(piece.shape) < len(self.shape)
+            stop = start + (1 if stacked else piece.shape[dim])
+            if own := range(max(start, wanted.start), min(stop, wanted.stop)):
+                place = values.narrow(dim, own.start - wanted.start, len(own))
+                along = [] if stacked else [range(own.start - start, own.stop - start)]
+                piece.read([*ranges[:dim], *along, *ranges[dim + 1 :]], place.squeeze(dim) if stacked else place)
+            start = stop
