@@ -18,7 +18,7 @@ export PRTE_MCA_rmaps_default_mapping_policy := :oversubscribe
 # Containers often set this, and every rank of every launch would then compile the package and its tests again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup run test test-thorough lint test-differential test-recovery test-kills test-replay test-digests test-mpi test-slurm test-xla test-llm test-readme test-families test-integrations test-hardware bench bench-link bench-gpu trace-xla clean
+.PHONY: setup run docs test test-thorough lint test-differential test-recovery test-kills test-replay test-digests test-mpi test-slurm test-xla test-llm test-readme test-families test-integrations test-hardware bench bench-link bench-gpu trace-xla clean
 
 # Gives the environment $(1) the mpich wheel, unless it finds an MPI.
 ensure-mpi = { test -x $(1)/bin/mpiexec || PATH="$(USER_PATH)" command -v mpiexec >/dev/null; } \
@@ -66,6 +66,10 @@ lint: $(VENV)/.ready-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Writes the pages under docs/ that are generated from the program and the tests.
+docs: setup
+	$(BIN)/python -m tests.pages
 
 test-differential: setup
 	DIFFERENTIAL_N=$(N) DIFFERENTIAL_SEED=$(SEED) DIFFERENTIAL_TRAITS=$(TRAITS) DIFFERENTIAL_WITHOUT=$(WITHOUT) \

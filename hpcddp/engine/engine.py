@@ -33,7 +33,7 @@ class Engine:
 
     Give each data rank its own part of the global batch. Ranks that share a `data_rank`, as the stages of one
     pipeline do, all take the same batch. `data_size` is the number of parts, `steps` counts the steps taken, and
-    `model`, `optimizer` and the named `optimizers` are this rank's. docs/api.md lists the methods that are public.
+    `model`, `optimizer` and the named `optimizers` are this rank's. The public methods are those in docs/api.md.
     """
 
     def __init__(

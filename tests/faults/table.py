@@ -1,4 +1,4 @@
-"""The tables of docs/faults.md, from what the tests assert. `python -m tests.faults.table` rewrites them."""
+"""The tables of docs/faults.md, from what the tests assert. `make docs` rewrites them."""
 
 import ast
 import re
@@ -50,7 +50,3 @@ def regenerated(page):
         page, count = re.subn(f"{start}.*?{end}", lambda _, table=table: table, page, flags=re.S)
         assert count == 1, f"{PAGE.name} needs {start} and {end} once"
     return page
-
-
-if __name__ == "__main__":
-    PAGE.write_text(regenerated(PAGE.read_text()))

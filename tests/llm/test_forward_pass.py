@@ -16,7 +16,7 @@ from hpcddp.data.token_rows import IGNORED
 from hpcddp.engine.parallelize import build_engine
 from hpcddp.parallel import lean_blocks
 from hpcddp.workloads.llm import Llm, loss, trial
-from tests.launching import ROOT, metrics_of
+from tests.launching import metrics_of
 from tests.llm.running import train
 from tests.llm.test_packing import Operations
 from tests.llm.tiny import RECORDS, SIZES, plain_loss, save_model, write_lines
@@ -220,9 +220,25 @@ def test_compiled_blocks_keep_the_fast_path_and_other_lengths_compile_nothing_ne
     assert 0 < counts[2] == counts[-1]
 
 
-def test_the_documented_objective_trains_from_its_file(base):
-    page = (ROOT / "docs/architecture.md").read_text().partition("## Adding an objective")[2]
-    Path("focal.py").write_text(page.partition("```python\n")[2].partition("```")[0])
+FOCAL = """
+from dataclasses import dataclass
+
+import hpcddp
+
+
+@dataclass
+class Focal(hpcddp.Llm):
+    gamma: float = 2.0
+
+    def loss_terms(self, predictions):
+        log_probs, count = predictions.log_probs, predictions.count
+        losses = -log_probs * (1 - log_probs.exp()) ** self.gamma
+        return {"loss": (losses.sum(), count), "cross_entropy": (-log_probs.sum(), count)}
+"""
+
+
+def test_an_objective_over_tokens_trains_from_its_file(base):
+    Path("focal.py").write_text(FOCAL)
     train(base, "--workload", "focal.py:Focal", "--gamma", "3", "--reference", "1")
     assert main(["export", "run", "tuned"]) == 0
     scores, rows = metrics_of("run")[-1]["eval"], Llm(base, "data.jsonl", context=64, holdout=0.25).eval_dataset()

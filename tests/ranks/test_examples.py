@@ -9,7 +9,7 @@ import torch
 
 import hpcddp
 from hpcddp.cli import main
-from tests.docs import blocks, commands, documented
+from tests.docs import assert_shown, blocks, commands, documented
 from tests.launching import ROOT, metrics_of, result_of
 
 
@@ -25,8 +25,10 @@ def checkout(job, folder, monkeypatch):
 
 
 @pytest.mark.ranks(2)
-def test_own_model(checkout):
-    assert checkout(documented("docs/own-model.md", "runs/spirals")) == 0
+def test_own_model(checkout, job, capsys):
+    assert checkout(line := documented("docs/own-model.md", "runs/spirals")) == 0
+    if job.rank == 0:
+        assert_shown("docs/own-model.md", line, "".join(capsys.readouterr()))
     assert metrics_of("runs/spirals")[-1]["eval"]["accuracy"] > 0.95
     assert {each["status"] for each in result_of("runs/spirals")["checks"].values()} == {"passed"}
     exec(blocks("docs/own-model.md", "python")[1])
@@ -40,10 +42,14 @@ def test_own_loop(checkout, job, capsys):
 
 @pytest.mark.thorough
 @pytest.mark.ranks(4)
-@pytest.mark.parametrize("page", ["docs/strategies.md", "docs/recovery.md"])
-def test_commands(checkout, page):
+@pytest.mark.parametrize("page", ["docs/strategies.md", "docs/recovery.md", "docs/parity.md"])
+def test_commands(checkout, job, capsys, page):
     launches = [line for line in commands(page) if line.startswith("mpirun")]
-    assert [checkout(line) for line in launches] == [0] * len(launches) != []
+    assert launches
+    for line in launches:
+        assert checkout(line) == 0
+        if job.rank == 0:
+            assert_shown(page, line, "".join(capsys.readouterr()))
 
 
 @pytest.mark.ranks(4)

@@ -11,7 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hpcddp
-from tests.docs import documented
+from tests.docs import assert_shown, documented
 from tests.launching import ROOT, environment, mpirun, result_of, run
 from tests.llm import tiny
 
@@ -33,6 +33,7 @@ def enter(words):
     command = [*launcher, sys.executable, *words[words.index("python") + 1 :]]
     done = run(command, env=environment(HPCDDP_CACHE=Path("cache").absolute()), timeout=900)
     assert done.status == 0 and "Traceback" not in done.output, done
+    return done.output
 
 
 def save_stand_in(name, chats):
@@ -70,8 +71,8 @@ def test_it_learns_the_answers_and_exports_what_it_trained(clone, model):
     if model == "stand_in":
         save_stand_in(base, chats)
 
-    enter(train)
-    enter(export)
+    assert_shown("README.md", documented("README.md", "--workload llm"), enter(train))
+    assert_shown("README.md", documented("README.md", "hpcddp export"), enter(export))
 
     result, steps = result_of(out), int(value_of(train, "--steps"))
     assert (result["status"], result["steps"], result["last_verified_step"]) == ("ok", steps, steps)

@@ -44,7 +44,7 @@ def test_imports_point_upward():
 
 
 def test_the_public_names_are_those_documented():
-    page = (ROOT / "docs/library.md").read_text()
+    page = (ROOT / "docs/api.md").read_text()
     assert all(getattr(hpcddp, name).__doc__ and f"`{name}" in page for name in hpcddp.__all__)
 
 

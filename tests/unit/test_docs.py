@@ -17,12 +17,13 @@ from hpcddp.workloads import loading
 from tests.docs import blocks, commands
 from tests.faults import table
 from tests.launching import ROOT
+from tests.pages.__main__ import GENERATED
 
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
 LAUNCHED = ("run", "doctor", "evaluate")
 # Of Open MPI, Slurm, TorchX, Neuron's compiler and the benchmarks.
 FOREIGN_FLAGS = {"--oversubscribe", "--allow-run-as-root", "--time", "--mem", "--constraint", "--dryrun", "--bf16"}
-FOREIGN_FLAGS |= {"--auto-cast", "--enable-saturate-infinity", "--model-type", "--small", "--folder"}
+FOREIGN_FLAGS |= {"--auto-cast", "--enable-saturate-infinity", "--model-type", "--exclude"}
 
 
 def arguments(line):
@@ -89,7 +90,7 @@ def test_commands_parse(page, monkeypatch):
                 hpcddp([command, *words])
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", [*PAGES, "CHANGELOG.md"])
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", (ROOT / page).read_text()):
         path = (ROOT / page).parent / target if target else ROOT / page
@@ -107,14 +108,14 @@ def test_the_readme_lists_every_page():
     assert all(f"({page})" in (ROOT / "README.md").read_text() for page in PAGES[1:])
 
 
-@pytest.mark.parametrize("page, example", [("own-model", "spirals"), ("library", "own_loop")])
+@pytest.mark.parametrize("page, example", [("own-model", "spirals"), ("library", "own_loop"), ("objectives", "simpo")])
 def test_examples_are_shown_whole(page, example):
     assert (ROOT / f"examples/{example}.py").read_text() in blocks(f"docs/{page}.md", "python")
 
 
 def test_excerpts_are_the_examples_own():
     assert blocks("docs/own-model.md", "yaml") == [(ROOT / "examples/classifier.yaml").read_text()]
-    step = next(block for block in blocks("docs/own-model.md", "python") if "def train_step" in block)
+    step = next(block for block in blocks("docs/workload-reference.md", "python") if "def train_step" in block)
     assert step.split("    ...\n")[1] in (ROOT / "examples/gan.py").read_text()
 
 
@@ -127,11 +128,12 @@ def test_every_flag_in_the_text_exists(capsys):
     assert {word for text in texts for word in re.findall(r"`(--[a-z][\w-]*)", text)} <= ours | FOREIGN_FLAGS
 
 
-def test_the_fault_tables_are_those_of_the_tests():
-    page = table.PAGE.read_text()
-    assert page == table.regenerated(page), "run python -m tests.faults.table"
+@pytest.mark.parametrize("page", GENERATED)
+def test_generated_pages_are_current(page):
+    assert (ROOT / page).read_text() == GENERATED[page](), "run `make docs`"
 
 
 def test_every_cause_is_listed():
     codes = {*re.findall(r"\| `\w+` \| `(\w+)` \|", table.PAGE.read_text()), *CAUSES}
-    assert {code for code in codes if f"`{code}`" not in (ROOT / "docs/parity.md").read_text()} == set()
+    listed = (ROOT / "docs/findings.md").read_text() + (ROOT / "docs/checks.md").read_text()
+    assert {code for code in codes if f"`{code}`" not in listed} == set()

@@ -1,0 +1,1 @@
+"""Writes the manual's reference pages from the program itself. `make docs` runs it."""
