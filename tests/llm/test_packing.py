@@ -44,7 +44,7 @@ def test_packed_and_unpacked_losses_are_those_of_each_record_alone(family, atten
 @pytest.mark.parametrize(
     ("family", "changes", "cause"),
     [
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "from one record to the next"),
+        ("rwkv", {}, "from one record to the next"),
         ("bloom", {}, "does not take an attention mask"),
         ("llama", {"sliding_window": 5}, "depends on where in the row"),
         ("roformer", {"is_decoder": True}, "the gradient of roformer.encoder.embed_positions.weight depends"),

@@ -16,9 +16,11 @@ from torch.utils.checkpoint import checkpoint
 
 from hpcddp.backends.attention import first_keys, hidden_keys
 from hpcddp.workloads.llm.shared_prompts import taking_shared_prompts
+from hpcddp.workloads.llm.stock import quietly
 
 BY_RECORD = "hpcddp_by_record"  # the names under which transformers knows the functions below
 AS_ONE_ROW = "hpcddp_as_one_row"
+_CHUNKED = "chunked_attention"
 _BLOCKED = -1e30  # finite in bfloat16 too
 
 
@@ -32,6 +34,8 @@ class RecordMasks:
 
     windows: dict[str, int | None]
     """How far back each type of layer sees; None for no limit. It is empty for a model that makes its own masks."""
+    chunk: int | None = None
+    """The tokens of each chunk of a record, if some layers attend only within those."""
 
     @classmethod
     def of(cls, config: Any, context: int) -> "RecordMasks":
@@ -41,7 +45,8 @@ class RecordMasks:
         if not window or window >= context:
             window = None
         types = getattr(text, "layer_types", None) or ["sliding_attention"]
-        return cls({name: window if name == "sliding_attention" else None for name in sorted(set(types))})
+        chunk = text.attention_chunk_size if _CHUNKED in types and text.attention_chunk_size < context else None
+        return cls({name: window if name == "sliding_attention" else None for name in sorted(set(types))}, chunk)
 
     def added_to(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The keywords of a row or of a batch, with masks. Those that have some, or no positions, stay as they are."""
@@ -49,7 +54,15 @@ class RecordMasks:
             return dict(inputs)
         masks = {window: mask_of(inputs["position_ids"], window) for window in set(self.windows.values())}
         by_type = {name: masks[window] for name, window in self.windows.items()}
-        return {**inputs, "attention_mask": by_type if len(masks) > 1 else masks.popitem()[1]}
+        if self.chunk:
+            by_type[_CHUNKED] = mask_of(inputs["position_ids"] % self.chunk, None)
+        return {**inputs, "attention_mask": by_type if self.chunk or len(masks) > 1 else masks.popitem()[1]}
+
+
+def chunk_of(module: Any) -> int | None:
+    """The tokens of a chunk, if this layer attends within chunks. To it, each is then a record of its own."""
+    types = getattr(getattr(module, "config", None), "layer_types", None) or ()
+    return module.config.attention_chunk_size if _CHUNKED in types and types[module.layer_idx] == _CHUNKED else None
 
 
 def mask_of(positions: Tensor, window: int | None) -> Tensor:
@@ -72,6 +85,11 @@ class RecordLengths:
     def added_to(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The keywords of that row for a model that `use_attention` has prepared."""
         return without_mask(inputs) | {"record_lengths": self}
+
+    def seen_by(self, module: nn.Module) -> list[int]:
+        """The lengths of the parts of the row within which this layer attends."""
+        chunk = chunk_of(module) or max(self.lengths)
+        return [min(chunk, length - start) for length in self.lengths for start in range(0, length, chunk)]
 
 
 def without_mask(inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -96,7 +114,8 @@ def install_attention(model: Any, name: str, function: Callable[..., Any]) -> No
     own = "eager" if attention_of(model).endswith("eager") else "sdpa"
     transformers.AttentionInterface.register(f"{name}_or_{own}", taking_shared_prompts(partial(function, own=own)))
     transformers.AttentionMaskInterface.register(f"{name}_or_{own}", transformers.AttentionMaskInterface()[own])
-    model.set_attn_implementation(f"{name}_or_{own}")
+    with quietly():  # or it would warn that it finds no tower to set this for
+        model.set_attn_implementation(f"{name}_or_{own}")
 
 
 def stock_function(module: nn.Module, own: str) -> Any:
@@ -121,7 +140,7 @@ def _by_record(
         return stock_function(module, own)(module, query, key, value, attention_mask, **kwargs)
     attend = partial(stock_function(module, own), module, **kwargs | {"is_causal": True})
     window, outputs = kwargs.get("sliding_window") or None, []
-    for record in zip(*(each.split(list(record_lengths.lengths), 2) for each in (query, key, value))):
+    for record in zip(*(each.split(record_lengths.seen_by(module), 2) for each in (query, key, value))):
         length = record[0].shape[2]
         if own == "sdpa" and length <= (window or length):
             outputs.append(attend(*record, None)[0])
@@ -166,6 +185,6 @@ def _as_one_row(
 ) -> Any:
     """What the reference check compares `_by_record` with: one call, under a mask."""
     if record_lengths is not None:
-        positions = torch.cat([torch.arange(length) for length in record_lengths.lengths])
+        positions = torch.cat([torch.arange(length) for length in record_lengths.seen_by(module)])
         attention_mask = mask_of(positions[None], kwargs.get("sliding_window") or None).to(query)
     return stock_function(module, own)(module, query, key, value, attention_mask, **kwargs)[0], None

@@ -17,6 +17,7 @@ from hpcddp.parallel.model import ParallelModel
 from hpcddp.parallel.tensor.styles import HEAD
 from hpcddp.parallel.tensor.vocabulary import Vocabulary
 from hpcddp.runs.result import Kernels
+from hpcddp.workloads.llm.apart import keep_records_apart
 from hpcddp.workloads.llm.attention import AS_ONE_ROW, BY_RECORD, RecordLengths, RecordMasks, use_attention
 from hpcddp.workloads.llm.batches import holds_records, join_records, short_row, trim_rows, with_padding_as_record
 from hpcddp.workloads.llm.heads import scores_text
@@ -29,12 +30,12 @@ from hpcddp.workloads.llm.objective import (
     Predictions,
     Targets,
     Terms,
-    body_of,
     numbered,
 )
 from hpcddp.workloads.llm.pooling import reads_rows
+from hpcddp.workloads.llm.recurrent import KEYWORD, RecordRows, recurrent_layers
 from hpcddp.workloads.llm.shared_prompts import share_prompts
-from hpcddp.workloads.llm.stock import output_layer
+from hpcddp.workloads.llm.stock import body_of, output_layer
 from hpcddp.workloads.llm.trial import LONGEST_OPTIONAL_MASK, Trial, class_name
 
 _BRIEF_TOKENS, _BRIEF_CHUNKS = 256, 3  # of the batch that the reference check repeats on a CPU
@@ -52,6 +53,7 @@ class Batching:
     shares: bool = False  # they are pairs, and each one's prompt is then computed once
     trims: bool = False  # or else its rows lose the padding that all of them have
     selects: bool = False  # only trained positions reach the output layer
+    recurrent: bool = False  # some layers take each record in a row of its own
     multiple: int = 1  # of tokens, that a row must have
     chunks: int | None = None  # of the loss, unless the sizes are to decide
 
@@ -75,7 +77,7 @@ class ObjectivePass(ForwardPass):
 
     def __init__(self, family: Any, objective: Objective, to_device: Callable[[Any], Any], batching: Batching) -> None:
         super().__init__(BodyAndObjective(body_of(family), objective), to_device)
-        self.objective, self.batching = objective, batching
+        self.objective, self.batching, self._scores = objective, batching, scores_text(family.config)
 
     def arguments(self, inputs: Any, target: Any = None) -> tuple[Any, Targets | None]:
         batching, lengths, target = self.batching, None, numbered(target)
@@ -96,6 +98,8 @@ class ObjectivePass(ForwardPass):
     def _keywords(self, moved: Any, inputs: Any, target: Any, lengths: RecordLengths | None) -> dict[str, Any]:
         """Adds what keeps the records apart to the inputs on the device. The other arguments are on the host."""
         use, masks = self.batching.kernel, self.batching.masks
+        if self.batching.recurrent and "position_ids" in inputs:
+            moved = {**moved, KEYWORD: self._to_device(RecordRows.of(with_padding_as_record(inputs, target)))}
         if use is None:
             return (lengths or masks).added_to(moved)
         if inputs["input_ids"].shape[1] % use.kernel.multiple:  # rows that stay rows, of a length that it cannot take
@@ -110,7 +114,7 @@ class ObjectivePass(ForwardPass):
         return Targets(places=places, chunks=self.batching.chunks, bare=bare, **flat)
 
     def plain(self, model: nn.Module) -> ForwardPass:
-        family, own = family_of(model), self.objective
+        family, own = keep_records_apart(family_of(model)), self.objective
         if self.batching.kernel is not None:
             install_masks(family)
         elif self.batching.joins:
@@ -129,7 +133,7 @@ class ObjectivePass(ForwardPass):
         try:
             ours = usual.own_masks or holds_records(inputs)
             length = _BRIEF_TOKENS + -_BRIEF_TOKENS % usual.multiple
-            yield short_row(inputs, target, length, scores_text(self.root.config)) if ours else (inputs, target)
+            yield short_row(inputs, target, length, self._scores) if ours else (inputs, target)
         finally:
             self.batching = usual
 
@@ -176,13 +180,16 @@ def choose_pass(
     use, unused = _choose_kernel(model, trial, context, attention, fixed)
     masked = None if use else changes or _why_masks(model, trial, context)
     if use:
+        use = replace(use, chunk=batching.masks.chunk)
         use.install(family)
         batching = replace(batching, kernel=use, joins=not fixed, multiple=math.lcm(multiple, use.kernel.multiple))
     else:
-        batching = replace(batching, joins=not masked, trims=not changes, multiple=multiple)
+        trims = changes in (None, trial.problem)  # whatever its layers carry along a row, they carry nothing back
+        batching = replace(batching, joins=not masked, trims=trims, multiple=multiple)
         if not masked:
             use_attention(family, BY_RECORD)
-    batching = replace(batching, selects=backend.any_shape)
+    recurrent = backend.any_shape and not trial.problem and bool(recurrent_layers(body_of(family)))
+    batching = replace(batching, selects=backend.any_shape, recurrent=recurrent)
     objective = Objective(layer, Head(shaping, loss, None if scores else backend.recompute), terms)
     chosen = ObjectivePass(family, objective, backend.to_device, batching)
     # A GPU would wait for the Python that follows each operator, tensor ranks would repeat their collectives, an
@@ -193,6 +200,7 @@ def choose_pass(
     chosen.kernels = Kernels(way, "whole_logits" if scores else "chunked" if loss else "chunked_calls", unused)
     parts = [f"masked attention, since {masked}" if masked else f"attention by {way if use else 'record'}"]
     parts += [f"no {name}, since {reason}" for name, reason in unused.items()]
+    parts += ["the recurrent layers by record"] * recurrent
     if pairs and batching.joins:
         parts.append(f"each prompt twice, since {twice}" if twice else "each prompt once")
     if not scores:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from hpcddp.backends.attention import AttentionCall, AttentionKernel, Scoring, Tables
 from hpcddp.compat import mark_any_length
 from hpcddp.errors import UsageError
-from hpcddp.workloads.llm.attention import install_attention, mask_of, stock_function, without_mask
+from hpcddp.workloads.llm.attention import chunk_of, install_attention, mask_of, stock_function, without_mask
 from hpcddp.workloads.llm.stock import from_config
 
 _ONLY_PASSING = ("position_ids", "cache_position")  # tensors that models give to attention, and that it does not use
@@ -34,6 +34,7 @@ class RecordTables(NamedTuple):
     positions: Tensor
     by_window: dict[int | None, Tables]
     longest: int
+    chunks: "RecordTables | None" = None  # for the layers that attend within chunks
 
 
 @dataclass(frozen=True)
@@ -44,15 +45,22 @@ class KernelUse:
     windows: tuple[int | None, ...]
     dtype: torch.dtype
     context: int
+    chunk: int | None = None
 
     def added_to(self, inputs: Mapping[str, Any], positions: Tensor, to_device: Callable[[Any], Any]) -> dict[str, Any]:
         """A batch's keywords for a model that `install` has prepared. Only `positions` is still on the host."""
+        records = self._records(positions, to_device)
+        if self.chunk:
+            records = records._replace(chunks=self._records(positions % self.chunk, to_device))
+        return without_mask(inputs) | {"record_tables": records}
+
+    def _records(self, positions: Tensor, to_device: Callable[[Any], Any]) -> RecordTables:
         by_window = {window: self.kernel.tables(positions, window) for window in self.windows}
         longest = max(self.context, int(positions.max()) + 1)  # a subclass's rows may be longer
-        records = to_device(RecordTables(positions, by_window, longest))
+        records: RecordTables = to_device(RecordTables(positions, by_window, longest))
         for table in (table for tables in records.by_window.values() for table in tables if table.dim() == 1):
             mark_any_length(table)
-        return without_mask(inputs) | {"record_tables": records}
+        return records
 
     def install(self, model: Any) -> None:
         """Has one model attend by the kernel."""
@@ -118,6 +126,8 @@ def _attention(
 ) -> Any:
     """A call without `record_tables`, as when a subclass generates text, gets the model's `own` attention."""
     window = kwargs.get("sliding_window") or None
+    if record_tables is not None and record_tables.chunks is not None and chunk_of(module):
+        record_tables = record_tables.chunks
     if record_tables is None or attend is None:
         if record_tables is not None:
             attention_mask = mask_of(record_tables.positions, window).to(query)

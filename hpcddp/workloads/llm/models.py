@@ -2,16 +2,21 @@
 
 import copy
 import re
+from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from hpcddp.errors import UsageError, name_some
-from hpcddp.parallel.loading.deferral import repeatable_initialisation
+from hpcddp.parallel.loading.deferral import as_slices, repeatable_initialisation
+from hpcddp.storage.quantized import can_widen, plain_weights, quantization_in
+from hpcddp.storage.safetensors_header import files_at
 from hpcddp.tensors.precision import Precision
 from hpcddp.workloads.llm import adapters
+from hpcddp.workloads.llm.apart import keep_records_apart
 from hpcddp.workloads.llm.embeddings import grow_vocabulary, token_layers, untrained_rows, with_vocabulary
 from hpcddp.workloads.llm.file_names import FileNames
 from hpcddp.workloads.llm.heads import in_head
@@ -41,7 +46,7 @@ def model_to_train(llm: LlmLabels) -> nn.Module:
         model = adapters.add_lora(model, _lora_settings(llm, model, llm.lora_rank))
         config = model.peft_config["default"]
         config.base_model_name_or_path, config.revision = llm.base_model, llm.revision  # not this machine's copy
-    trained: nn.Module = model.train()
+    trained: nn.Module = keep_records_apart(model).train()
     return trained
 
 
@@ -75,8 +80,6 @@ def _pretrained(llm: LlmLabels) -> Any:
     import transformers
 
     transformers.utils.logging.disable_progress_bar()  # or every rank would draw one
-    if getattr(llm.config, "quantization_config", None):
-        raise UsageError(f"{llm.base_model} is quantized and cannot be trained; give --base-model the original.")
     new_run = not (llm.hpcddp_resumed or llm.hpcddp_source.get("exact"))  # any other has all its weights
     fix = "give --base-model the causal language model that it was made from"
     if new_run and not llm.gives_scores and (name := scoring_class(llm.config)):
@@ -86,9 +89,7 @@ def _pretrained(llm: LlmLabels) -> Any:
         )
     # It would report each tensor of a tower, of the base model's head and of a new one, on every rank.
     with quietly() if has_towers(llm.config) or llm.gives_scores else nullcontext():
-        model, report = auto_class(llm.model_config).from_pretrained(
-            llm.repository.weights_folder(),
-            config=copy.deepcopy(llm.model_config),
+        model, report = _loader(llm)(
             ignore_mismatched_sizes=llm.gives_scores,  # a head for other labels is made anew
             use_safetensors=True,
             use_kernels=False,  # or transformers swaps layers for kernels that it downloads from the Hub and runs
@@ -111,6 +112,20 @@ def _pretrained(llm: LlmLabels) -> Any:
             f"which would be random. {other}."
         )
     return model
+
+
+def _loader(llm: LlmLabels) -> Callable[..., Any]:
+    """`from_pretrained` with its weights and its configuration. Weights in fp8 or mxfp4 reach it widened."""
+    folder = llm.repository.weights_folder()
+    if not (quantization := quantization_in(folder)):
+        return partial(auto_class(llm.model_config).from_pretrained, folder, config=copy.deepcopy(llm.model_config))
+    if not can_widen(quantization):
+        raise UsageError(
+            f"{llm.base_model} is quantized by {quantization.get('quant_method', 'an unknown method')}, and only fp8 "
+            "and mxfp4 can be widened for training; give --base-model the original."
+        )
+    outline, weights = outline_of(llm.model_config), as_slices(plain_weights(files_at(folder)))
+    return partial(type(outline).from_pretrained, None, config=outline.config, state_dict=weights)
 
 
 def _check_growth(llm: LlmLabels) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from hpcddp.workloads.llm.apart import keep_records_apart
 from hpcddp.workloads.llm.stock import from_config
 
 _VOCABULARY = 64
@@ -27,7 +28,7 @@ def narrow_copy(config: Any, window: int) -> Any:
                 outline = from_config(narrow)
             if outline.num_parameters() > _MOST_PARAMETERS:
                 continue
-            model = from_config(narrow)
+            model = keep_records_apart(from_config(narrow))
             _run_both_ways(model.eval().requires_grad_(False))
             return model
         except Exception as error:  # families tie their sizes together in too many ways to foresee
@@ -41,6 +42,7 @@ def _narrowed(config: Any, window: int, narrowness: str) -> Any:
     sizes = {name: 32 for name in vars(text) if name.endswith(_INNER_SIZES)}
     sizes |= {"vocab_size": _VOCABULARY, "vocab_size_per_layer_input": _VOCABULARY}
     sizes |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "sliding_window": window}
+    sizes |= {"attention_chunk_size": window, "floor_scale": 4}
     if narrowness != "neither":
         head = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
         head = head if narrowness == "heads" else 16

@@ -216,9 +216,3 @@ class BodyAndObjective(nn.Module):
 
         result = self.objective(call(partial(self.body, use_cache=False), inputs)[0], targets)
         return CausalLMOutput(logits=result) if targets is None else result
-
-
-def body_of(model: Any) -> Any:
-    """The part of a stock causal model that turns tokens into hidden states."""
-    embeddings = model.get_input_embeddings()
-    return next(child for child in model.children() if embeddings in child.modules())

@@ -120,7 +120,9 @@ class Repository:
             except ValueError as error:
                 cause = str(error).partition(". ")[0]
                 raise UsageError(f"{self.name} with {attention} attention: {cause}; use --attention eager.") from None
-        config.use_cache = config.get_text_config().use_cache = False
+        for part in (config, config.get_text_config()):
+            part.use_cache = False
+            vars(part).pop("quantization_config", None)  # the weights are widened as they are read
         return config
 
     def tokenizer_files(self) -> list[Path]:

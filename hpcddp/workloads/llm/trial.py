@@ -23,13 +23,12 @@ from hpcddp.workloads.llm.attention import BY_RECORD, RecordLengths, RecordMasks
 from hpcddp.workloads.llm.kernels import KernelUse, NoKernel
 from hpcddp.workloads.llm.loss import Shaping
 from hpcddp.workloads.llm.narrow import NoCopy, narrow_copy
-from hpcddp.workloads.llm.objective import body_of
 from hpcddp.workloads.llm.shared_prompts import share_prompts
-from hpcddp.workloads.llm.stock import quietly
+from hpcddp.workloads.llm.stock import body_of, quietly
 
 # An unpacked row gets a mask only to spare the model a read on the host. In a longer one the mask costs more.
 LONGEST_OPTIONAL_MASK = 4096
-_RULES = 9  # raise it when the trial or the masks change, so that no cached verdict is used
+_RULES = 10  # raise it when the trial or the masks change, so that no cached verdict is used
 _WINDOW = 4
 _LENGTHS = (7, 10)
 _ROW = 20
@@ -93,11 +92,12 @@ def _trial(config: Any, context: int) -> Trial:
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings(), quietly():  # remarks would be about the copy
         warnings.simplefilter("ignore")
         torch.manual_seed(0)
+        masks = RecordMasks.of(config, context)
         try:
-            model = narrow_copy(config, _WINDOW if any(RecordMasks.of(config, context).windows.values()) else _ROW)
+            model = narrow_copy(config, _WINDOW if masks.chunk or any(masks.windows.values()) else _ROW)
         except NoCopy as error:
             return Trial(f"no small copy of it runs, to show that they stay apart ({error})")
-        return _try_copy(model, _length_problem(config, context) or _packing_problem(model))
+        return _try_copy(model, _packing_problem(model))
 
 
 def _try_copy(model: Any, problem: str | None) -> Trial:
@@ -185,9 +185,14 @@ class _FarAlong(TorchFunctionMode):
         return result + 10**6 if function is torch.arange and len(result) == sum(_LENGTHS) else result
 
 
+def _plain_kernel(model: Any) -> KernelUse:
+    chunk = RecordMasks.of(model.config, _ROW).chunk
+    return KernelUse(PlainAttention(), (None, _WINDOW, _ROW), torch.float32, _ROW, chunk)
+
+
 def _try_kernel(model: Any) -> str | None:
     """Whether a kernel that is right would be right for this family, which must tell it all that its masks say."""
-    use, own = KernelUse(PlainAttention(), (None, _WINDOW, _ROW), torch.float32, _ROW), attention_of(model)
+    use, own = _plain_kernel(model), attention_of(model)
     inputs = _packed(sum(_LENGTHS))
     try:
         same = _as_under_masks(model, use.install, use.added_to(inputs, inputs["position_ids"], lambda one: one))
@@ -199,7 +204,7 @@ def _try_kernel(model: Any) -> str | None:
 @torch.no_grad()
 def _try_shared_prompt(model: Any) -> str | None:
     """It fails where a layer other than attention looks at earlier tokens, or counts them."""
-    use, own = KernelUse(PlainAttention(), (None, _WINDOW, _ROW), torch.float32, _ROW), attention_of(model)
+    use, own = _plain_kernel(model), attention_of(model)
     whole, body = _packed(sum(_LENGTHS)), body_of(model)
     whole["input_ids"][0, _LENGTHS[0] : _LENGTHS[0] + 5] = whole["input_ids"][0, :5]
     expected = body(**_masked(model, whole), use_cache=False)[0]
@@ -249,11 +254,6 @@ def _rope_limit(config: Any) -> int | None:
         elif kind != "default" and any(rope.get(f"short_{key}") != rope.get(f"long_{key}") for key in _BY_LENGTH):
             limits.append(rope["original_max_position_embeddings"])
     return min(limits, default=None)
-
-
-def _length_problem(config: Any, context: int) -> str | None:
-    limit = getattr(config.get_text_config(), "attention_chunk_size", None) or context
-    return f"beyond --context {limit}, its attention depends on what else is in the row" if context > limit else None
 
 
 def _packing_problem(model: Any) -> str | None:

@@ -19,6 +19,7 @@ from hpcddp.errors import UsageError
 from hpcddp.launch.logs import log
 from hpcddp.parallel.forward_pass import ForwardPass
 from hpcddp.parallel.model import ParallelModel
+from hpcddp.workloads.llm.apart import keep_records_apart, why_records_mix
 from hpcddp.workloads.llm.attention import RecordMasks
 from hpcddp.workloads.llm.batches import SampleForm, holds_records
 from hpcddp.workloads.llm.flops import flops_per_row
@@ -91,6 +92,11 @@ class Llm(LlmLabels):
 
     def hpcddp_forward_pass(self, model: ParallelModel) -> ForwardPass:
         """How batches go through the model. It is asked on every rank, before the model's blocks are transformed."""
+        shared = self.packed or self.reads_pairs
+        if shared and (reason := why_records_mix(model.module, self.row_length, model.backend.any_shape)):
+            fix = "use another model" if self.reads_pairs else "add --no-pack"
+            raise UsageError(f"records cannot share a row of {self.base_model}: {reason}; {fix}.")
+        keep_records_apart(model.module)  # a subclass's model() may have built it
         if own := self._own_method("loss", *_CALL_THE_MODEL):
             return stock_pass(model, self._masks, f"{type(self).__name__} has its own {own}()")
         trial, masks, family = self._trial, self._masks, family_of(model.module)
