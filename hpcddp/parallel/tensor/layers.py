@@ -1,5 +1,6 @@
 """Changing modules in place so that they compute with slices. Their classes and their parameters' names stay."""
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from types import MethodType
@@ -16,7 +17,7 @@ from hpcddp.parallel.experts import ExpertsForward, find_experts
 from hpcddp.parallel.tensor import collectives
 from hpcddp.parallel.tensor.experts import SliceExchange
 from hpcddp.parallel.tensor.plan import TensorPlan
-from hpcddp.parallel.tensor.styles import COLUMNS, EMBEDDING, EXPERTS, HEAD, ROWS, WITHOUT
+from hpcddp.parallel.tensor.styles import COLUMNS, DELTA, EMBEDDING, EXPERTS, HEAD, LATENT, ROWS, WITHOUT
 from hpcddp.parallel.tensor.vocabulary import Vocabulary, VocabularyEmbedding, VocabularyHead
 
 SEQUENCE = 1  # the dimension of a block's input that sequence parallelism splits
@@ -49,12 +50,25 @@ class Region:
 
     def __init__(self, group: Group, sequence: bool, streams: RandomStreams | None) -> None:
         self.group, self.sequence, self.streams = group, sequence, streams
-        self.parent_gathers = False
+        self.parent_gathers = self.parent_sums = False
         self._last: tuple[Tensor, int, Tensor] | None = None
 
-    def gather_input(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        """A pre-hook for the parent, which may read the sequence's length before it calls any layer."""
+    def begin_at(self, parent: nn.Module) -> None:
+        """The parent gets the input ready for slices, since it reads the sequence's length or uses the input itself."""
+        if not self.parent_gathers:
+            self.parent_gathers = True
+            parent.register_forward_pre_hook(self._gather_input, with_kwargs=True)
+
+    def end_at(self, parent: nn.Module) -> None:
+        """The parent's output is summed, and not its last layer's, since that may be called on parts of the batch."""
+        self.parent_sums = True
+        parent.register_forward_hook(self._sum_output)
+
+    def _gather_input(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         return change_hidden(self._to_slices, args, kwargs)
+
+    def _sum_output(self, module: nn.Module, args: Any, output: Tensor) -> Tensor:
+        return self.leave(output)
 
     def _to_slices(self, x: Tensor) -> Tensor:
         """Under autocast the layers would round it anyway, so it and its gradient travel in the narrower type."""
@@ -132,7 +146,7 @@ class RowForward:
         partial_sum = self._forward(collectives.scatter(input, region.group, -1) if self._split_input else input)
         if region.streams is not None:
             region.streams.common()
-        total = region.leave(partial_sum)
+        total = partial_sum if region.parent_sums else region.leave(partial_sum)
         return total if self._base.bias is None else total + self._base.bias.to(total.dtype)
 
 
@@ -169,6 +183,11 @@ def split_layers(
                 module.forward = ColumnForward(module, region, gather_output=style == "colwise_gather_output")
             else:
                 module.forward = RowForward(module, region, split_input=style == "rowwise_split_input")
+    for path, style in plan.styles.items():
+        if style in (LATENT, DELTA):
+            regions[path].begin_at(model.get_submodule(path))
+        if style == DELTA:
+            regions[path].end_at(model.get_submodule(path))
     for owner in regions.keys() - _parents(plan, ROWS):  # as in BERT, whose sum is made in the next module
         model.get_submodule(owner).register_forward_hook(regions[owner].forget)
     return plan.summed | (_split_sequence(model, plan, regions, group, streams) if sequence else set())
@@ -193,13 +212,15 @@ def _split_sequence(
     between = siblings[siblings.index(plan.blocks[0]) : siblings.index(plan.blocks[-1]) + 1] if first else [""]
     model.get_submodule(between[0]).register_forward_pre_hook(partial(_scatter_input, group), with_kwargs=True)
     model.get_submodule(between[-1]).register_forward_hook(partial(_gather_output, group))
+    for module in map(model.get_submodule, between):
+        if [*inspect.signature(type(module).forward).parameters][2:3] == ["per_layer_input"]:  # as in Gemma 4
+            module.register_forward_pre_hook(partial(_scatter_second, group))
     inside: set[nn.Module] = set()
     with_columns = _parents(plan, COLUMNS)
     for path, region in regions.items():
         parent = model.get_submodule(path)
         if region.sequence and path not in between and path in with_columns:
-            region.parent_gathers = True
-            parent.register_forward_pre_hook(region.gather_input, with_kwargs=True)
+            region.begin_at(parent)
             inside.update(parent.modules())
     inside.update(layer for path in plan.styles for layer in model.get_submodule(path).modules())
     row_layers = [model.get_submodule(path) for path, style in plan.styles.items() if style in ROWS]
@@ -226,6 +247,10 @@ def _scatter_input(group: Group, module: nn.Module, args: Any, kwargs: Any) -> A
         return collectives.scatter(hidden, group, SEQUENCE)
 
     return change_hidden(scatter, args, kwargs)
+
+
+def _scatter_second(group: Group, module: nn.Module, args: Any) -> Any:
+    return args if args[1] is None else (args[0], collectives.scatter(args[1], group, SEQUENCE), *args[2:])
 
 
 def _gather_output(group: Group, module: nn.Module, args: Any, output: Any) -> Any:

@@ -2,14 +2,26 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from hpcddp.errors import UsageError
 from hpcddp.parallel.experts import Experts, find_experts
 from hpcddp.parallel.tensor.experts import expert_cuts
-from hpcddp.parallel.tensor.styles import COLUMNS, EMBEDDING, EXPERTS, HEAD, ROWS, SUMMED, WITHOUT, styles_of
+from hpcddp.parallel.tensor.styles import (
+    COLUMNS,
+    DELTA,
+    EMBEDDING,
+    EXPERTS,
+    HEAD,
+    LATENT,
+    ROWS,
+    SUMMED,
+    WITHOUT,
+    is_sinks,
+    styles_of,
+)
 from hpcddp.tensors.layout import Span
 
 _HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "heads")
@@ -113,10 +125,14 @@ def _plan(model: nn.Module, degree: int, styles: dict[str, str]) -> TensorPlan:
         module = model.get_submodule(path)
         if style in (EMBEDDING, HEAD):
             _cut(plan, module, path, 0, (Section(len(module.weight)),))  # type: ignore[arg-type]
-        elif style == SUMMED:
+        elif style in (SUMMED, LATENT):
             plan.summed.update(name for name, _ in module.named_parameters(path))
         elif style == EXPERTS:
             _cut_experts(plan, experts[path], path)
+        elif style == DELTA:
+            _cut_delta_net(plan, model, path)
+        elif styles.get(path.rpartition(".")[0]) == DELTA and style in COLUMNS:
+            continue
         elif style in COLUMNS:
             _cut_linear(plan, model, path, 0, _column_sections(plan, model, path))
         else:
@@ -125,6 +141,7 @@ def _plan(model: nn.Module, degree: int, styles: dict[str, str]) -> TensorPlan:
         block = _block_around(model, path) if style in (*COLUMNS, *ROWS, EXPERTS) else None
         if block is not None and block not in plan.blocks:
             plan.blocks.append(block)
+    plan.summed -= plan.cuts.keys()
     first: dict[int, str] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if plan.cuts.get(first.setdefault(id(parameter), name)) != plan.cuts.get(name):
@@ -179,6 +196,27 @@ def _cut_experts(plan: TensorPlan, experts: Experts, path: str) -> None:
             plan.cuts[names[id(weight)]] = Cut(tuple(weight.shape), dim, sections, plan.degree)
 
 
+def _cut_delta_net(plan: TensorPlan, model: nn.Module, path: str) -> None:
+    """Each rank gets some value heads, with the key heads and the channels of the convolution that they read."""
+    net: Any = model.get_submodule(path)
+    heads = _even(net.num_v_heads, 1, plan.degree, f"value heads of {path}")
+    keys, values = _key_heads(plan, net, path, net.key_dim, net.key_dim // net.num_k_heads), Section(net.value_dim)
+    if hasattr(net, "in_proj_qkvz"):  # which has all four side by side for each key head
+        _even(net.num_k_heads, 1, plan.degree, f"key heads of {path}")
+    for name, layer in net.named_children():
+        if plan.styles.get(inner := join(path, name)) in COLUMNS:
+            whole = (Section(_base(layer, inner).out_features),)
+            _cut_linear(plan, model, inner, 0, (keys, keys, values) if name == "in_proj_qkv" else whole)
+    _cut(plan, net.conv1d, join(path, "conv1d"), 0, (keys, keys, values))
+    plan.summed.update(name for name, _ in net.named_parameters(path))
+    for name, parameter in net.named_parameters(path, recurse=False):
+        plan.cuts[name] = Cut(tuple(parameter.shape), 0, (heads,), plan.degree)
+    own = {name: getattr(net, name) * keys.copies // plan.degree for name in ("num_k_heads", "key_dim")}
+    own |= {name: getattr(net, name) // plan.degree for name in ("num_v_heads", "value_dim")}
+    own |= dict.fromkeys(("conv_dim", "conv1d.groups"), 2 * own["key_dim"] + own["value_dim"])
+    plan.attributes |= {join(path, name): size for name, size in own.items()}
+
+
 def _even(features: int, unit: int, degree: int, what: str) -> Section:
     if features // unit % degree:
         raise _Indivisible(f"the {features // unit} {what}")
@@ -197,7 +235,10 @@ def _column_sections(plan: TensorPlan, model: nn.Module, path: str) -> tuple[Sec
     width = _base(model.get_submodule(rows[0]), rows[0]).in_features if rows else features
     counts = {key: vars(parent)[key] for key in _HEAD_COUNTS if isinstance(vars(parent).get(key), int)}
     head = vars(parent).get("head_dim") or (width // next(iter(counts.values())) if counts else 1)
-    if head == 1 or features % head or (style == "packed_colwise" and "head_dim" not in vars(parent)):
+    sections: tuple[Section, ...]
+    if plan.styles.get(owner) == LATENT:  # whose queries, keys and values each have their own size
+        sections = (_even(features, features // (width // head), degree, f"attention heads of {owner}"),)
+    elif head == 1 or features % head or (style == "packed_colwise" and "head_dim" not in vars(parent)):
         parts = features // width if style == "packed_colwise" else 1
         sections = (_even(features // parts, 1, degree, f"output features of {path}"),) * parts
     elif style == "packed_colwise":
@@ -209,6 +250,11 @@ def _column_sections(plan: TensorPlan, model: nn.Module, path: str) -> tuple[Sec
         sections = (_even(features, head, degree, f"attention heads of {owner}"),)
     for key, count in counts.items():
         plan.attributes[join(owner, key)] = _even(count, 1, degree, f"attention heads of {owner}").size // degree
+    if groups := vars(parent).get("num_key_value_groups"):  # for a layer that takes its keys from an earlier one
+        plan.attributes.setdefault(join(owner, "num_key_value_groups"), min(groups, width // head // degree))
+    for key, parameter in parent.named_parameters(owner, recurse=False):
+        if is_sinks(key):
+            plan.cuts[key] = Cut(tuple(parameter.shape), 0, (Section(len(parameter)),), degree)
     for child in set(children).intersection(join(owner, norm) for norm in _NORMS_OVER_HEADS):
         plan.summed.update(key for key, _ in model.get_submodule(child).named_parameters(child))
     return sections

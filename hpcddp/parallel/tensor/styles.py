@@ -10,12 +10,16 @@ from hpcddp.errors import UsageError
 from hpcddp.parallel.experts import find_experts
 from hpcddp.parallel.tensor.encoder_plans import encoder_plan
 from hpcddp.parallel.tensor.experts import can_split
+from hpcddp.parallel.tensor.mixers import is_delta_net, known_styles
 
 COLUMNS = ("colwise", "packed_colwise", "colwise_gather_output")
 ROWS = ("rowwise", "rowwise_split_input")
 EMBEDDING, HEAD, SUMMED = "embedding_rowwise", "vocabulary_head", "replicated_with_grad_allreduce"
 EXPERTS = "experts"
-STYLES = (*COLUMNS, *ROWS, EMBEDDING, SUMMED, EXPERTS, "replicate")
+# Of a module around split layers. Every rank computes its other weights' results whole, and uses them for its heads.
+LATENT, DELTA = "latent_attention", "delta_net"
+_INTO_LATENT = "mla_kv_a_proj"  # transformers' mark on a layer of latent attention
+STYLES = (*COLUMNS, *ROWS, EMBEDDING, SUMMED, EXPERTS, _INTO_LATENT, "replicate")
 _OLDER_NAMES = {"colwise_rep": "colwise_gather_output", "rowwise_rep": "rowwise_split_input"}
 WITHOUT = "use --strategy fsdp without --tensor-parallel"
 
@@ -29,6 +33,7 @@ def styles_of(model: nn.Module, patterns: Mapping[str, str] | None) -> dict[str,
     if patterns is None:  # what a model's own plan says of its experts is for transformers' ways of computing them
         styles = dict.fromkeys(experts, EXPERTS)
         names = [name for name in names if not f"{name}.".startswith(tuple(f"{path}." for path in experts))]
+        names = [name for name in names if name in modules or not is_sinks(name)]  # which follow their heads
     for pattern, given in (_own_patterns(model) if patterns is None else patterns).items():
         expression = re.compile(re.escape(pattern).replace(r"\*", r"[^.]+"))
         matched, style = list(filter(expression.fullmatch, names)), _OLDER_NAMES.get(given, given)
@@ -47,6 +52,11 @@ def styles_of(model: nn.Module, patterns: Mapping[str, str] | None) -> dict[str,
                 "Hugging Face model; split its linear layers as 'colwise' and 'rowwise'."
             )
         styles |= dict.fromkeys(matched, style)
+    if patterns is None and any(hasattr(type(module), "tp_plan") for module in modules.values()):
+        styles |= known_styles(model, common=not any(style in ROWS for style in styles.values()))
+        styles |= {path: DELTA for path, module in modules.items() if is_delta_net(module)}
+    for path in [path for path, style in styles.items() if style == _INTO_LATENT]:
+        styles |= {path: "replicate", path.rpartition(".")[0]: LATENT}
     if patterns is None and not any(style in ROWS for style in styles.values()):
         raise UsageError(
             f"{type(model).__name__} comes with no plan for tensor parallelism. Add a method tensor_plan(model) that "
@@ -54,6 +64,11 @@ def styles_of(model: nn.Module, patterns: Mapping[str, str] | None) -> dict[str,
         )
     _add_vocabulary(modules, styles, from_model=patterns is None)
     return {path: styles[path] for path in modules if styles.get(path, "replicate") != "replicate"}
+
+
+def is_sinks(name: str) -> bool:
+    """Whether an attention layer's own parameter of this name has a score for each head that attends to nothing."""
+    return "sink" in name.rpartition(".")[2]
 
 
 def _own_patterns(model: nn.Module) -> dict[str, str]:
@@ -75,6 +90,7 @@ def _add_vocabulary(modules: dict[str, nn.Module], styles: dict[str, str], from_
     if from_model and owner is not None:
         table = owner.get_input_embeddings()  # type: ignore[operator]
         styles |= {path: EMBEDDING for path, module in modules.items() if module is table}
+        styles |= {path: EMBEDDING for path in modules if path.endswith(".embed_tokens_per_layer")}
     for path in [path for path, style in styles.items() if style in (EMBEDDING, HEAD)]:
         weights = set(map(id, modules[path].parameters()))
         sharing = [other for other, module in modules.items() if weights & set(map(id, module.parameters(False)))]
