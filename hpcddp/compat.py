@@ -6,7 +6,8 @@ Most have no public equivalent. tests/unit/test_compat.py shows that each still 
 import inspect
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from types import ModuleType
 from typing import Any
 
@@ -120,11 +121,64 @@ def inductor_is_deterministic() -> bool:
     return bool(getattr(config, "deterministic", False))
 
 
-def mark_any_length(tensor: Tensor) -> None:
+@contextmanager
+def compiler_settings() -> Iterator[None]:
+    """Around a call of a compiled block or loss, which may compile it. What an older torch lacks is left out."""
+    from torch._dynamo import config as dynamo
+    from torch._functorch import config as autograd
+    from torch._inductor import config as inductor
+
+    settings = [
+        (dynamo, "recompile_limit", 64),  # all blocks share one function, and the checks call it in several ways
+        (dynamo, "skip_fwd_side_effects_in_bwd_under_checkpoint", True),  # a recomputed block has its effects once
+        (autograd, "force_non_lazy_backward_lowering", True),  # a failure in backward could not be made good
+        (autograd, "backward_pass_autocast", "off"),  # as the engine runs it
+        (inductor, "fallback_random", True),  # dropout draws what it would uncompiled
+        (inductor, "deterministic", True),  # tensor ranks repeat each other's work, and must get the same bits
+    ]
+    before = [(owner, name, getattr(owner, name), value) for owner, name, value in settings if hasattr(owner, name)]
+    for owner, name, _, value in before:  # config.patch() would make a class at every call
+        setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        for owner, name, value, _ in before:
+            setattr(owner, name, value)
+
+
+def inductor_can_repeat() -> bool:
+    """Whether Inductor can be told to pick its kernels without timing them, as from torch 2.10."""
+    from torch._inductor import config
+
+    return hasattr(config, "deterministic")
+
+
+def one_graph() -> AbstractContextManager[Any]:
+    """Inside it, compiling a function raises where it would otherwise begin a second graph."""
+    from torch._dynamo import error_on_graph_break
+
+    return error_on_graph_break(True)
+
+
+def compiler_error() -> type[Exception]:
+    """The base class of what torch.compile raises when it cannot compile."""
+    from torch._dynamo.exc import TorchDynamoException
+
+    return TorchDynamoException
+
+
+def is_graph_break(error: Exception) -> bool:
+    """Whether tracing has raised this, and not the compiler's backend."""
+    from torch._dynamo.exc import ShortenTraceback
+
+    return isinstance(error, compiler_error()) and not isinstance(error, ShortenTraceback)
+
+
+def mark_any_length(tensor: Tensor, dim: int = 0) -> None:
     """Has torch.compile expect other lengths of this tensor from the start, so that they compile nothing new."""
     from torch._dynamo import maybe_mark_dynamic
 
-    maybe_mark_dynamic(tensor, 0)
+    maybe_mark_dynamic(tensor, dim)
 
 
 def varlen_attention() -> Callable[..., Tensor]:
@@ -161,11 +215,21 @@ def fake_tensor_mode() -> Any:
     return FakeTensorMode(allow_non_fake_inputs=True)
 
 
+def _arguments(operator: Any) -> list[Any]:
+    """A higher-order operator, such as flex attention, has no schema."""
+    return operator._schema.arguments if hasattr(operator, "_schema") else []
+
+
+def named_argument(operator: Any, args: Any, kwargs: dict[str, Any], name: str) -> Any:
+    """What a call of an operator gives for the argument of this name, or None."""
+    return dict(zip((argument.name for argument in _arguments(operator)), args), **kwargs).get(name)
+
+
 def written_arguments(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     """The arguments that an operator changes in place."""
     return [
         args[position] if position < len(args) else kwargs.get(argument.name)
-        for position, argument in enumerate(operator._schema.arguments)
+        for position, argument in enumerate(_arguments(operator))
         if argument.alias_info is not None and argument.alias_info.is_write
     ]
 

@@ -1,7 +1,7 @@
 """Choosing among a backend's attention kernels: the first that agrees with the plain computation on every rank."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,7 +10,6 @@ from torch import Tensor
 from hpcddp.backends.attention import AttentionCall, AttentionKernel, PlainAttention, Scoring, first_keys
 from hpcddp.backends.base import Backend
 from hpcddp.backends.environment import extracting_graphs
-from hpcddp.errors import name_ranks
 from hpcddp.launch.logs import log
 
 _LENGTHS = (37, 1, 300, 2, 129, 64)  # of the sample's records, over and over
@@ -25,7 +24,6 @@ class Demand(NamedTuple):
     calls: Sequence[AttentionCall]
     dtype: torch.dtype
     row: int | None  # its length, unless that may be rounded up to suit the kernel
-    compiled: bool = False
 
 
 def choose_kernel(backend: Backend, demand: Demand) -> tuple[AttentionKernel | None, dict[str, str]]:
@@ -33,21 +31,13 @@ def choose_kernel(backend: Backend, demand: Demand) -> tuple[AttentionKernel | N
     reasons: dict[str, str] = {}
     for kernel in backend.attention_kernels():
         # Ranks may have different devices, so even what is known in advance is shared.
-        reason = _on_any_rank(backend, _why_unsuited(kernel, demand))
-        if not reason and (reason := _on_any_rank(backend, _try(backend, kernel, demand))):
+        reason = backend.job.first_reason(_why_unsuited(kernel, demand))
+        if not reason and (reason := backend.job.first_reason(_try(backend, kernel, demand))):
             log.warning(f"the attention kernel {kernel.name} is dropped, which costs only speed and memory: {reason}.")
         if not reason:
             return kernel, reasons
         reasons[kernel.name] = reason
     return None, reasons
-
-
-def _on_any_rank(backend: Backend, own: str | None) -> str | None:
-    found = backend.job.channel.allgather(own)
-    ranks = [rank for rank, reason in enumerate(found) if reason]
-    if len(ranks) in (0, len(found)):
-        return found[0]
-    return f"{found[ranks[0]]} [{name_ranks(ranks)}; the first is on {backend.job.topology.hosts[ranks[0]]}]"
 
 
 def _why_unsuited(kernel: AttentionKernel, demand: Demand) -> str | None:
@@ -61,9 +51,8 @@ def _try(backend: Backend, kernel: AttentionKernel, demand: Demand) -> str | Non
     """What is wrong with the kernel on this rank. Vendors' code and compilers fail in too many ways to foresee."""
     try:
         kernel.load()
-        attend = backend.compile(kernel.attend) if demand.compiled else kernel.attend
         with torch.enable_grad():
-            faults = [_compare(backend, kernel, attend, call, demand) for call in demand.calls]
+            faults = [_compare(backend, kernel, call, demand) for call in demand.calls]
     except Exception as error:
         first_line = str(error).strip().partition("\n")[0]
         return f"it raises {type(error).__name__} ({first_line})"
@@ -72,9 +61,7 @@ def _try(backend: Backend, kernel: AttentionKernel, demand: Demand) -> str | Non
     return next(filter(None, faults), None)
 
 
-def _compare(
-    backend: Backend, kernel: AttentionKernel, attend: Callable[..., Tensor], call: AttentionCall, demand: Demand
-) -> str | None:
+def _compare(backend: Backend, kernel: AttentionKernel, call: AttentionCall, demand: Demand) -> str | None:
     scoring, dtype = call.scoring, demand.dtype
     row = None if backend.any_shape else demand.row  # the real length matters only where each is compiled
     positions = _sample_positions(scoring, row, kernel.multiple)
@@ -83,7 +70,7 @@ def _compare(
 
     def run(operands: Sequence[Tensor], upstream: Tensor) -> list[Tensor]:
         leaves = [each.to(backend.device, copy=True).requires_grad_() for each in operands]
-        output = attend(*(each.transpose(1, 2) for each in leaves), tables, scoring)
+        output = kernel.attend(*(each.transpose(1, 2) for each in leaves), tables, scoring)
         results = [output.detach(), *torch.autograd.grad(output, leaves, upstream.to(backend.device))]
         backend.end_step()
         return [each.cpu().float() for each in results]

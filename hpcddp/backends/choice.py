@@ -83,6 +83,10 @@ def check_supported(
         raise UsageError(
             f"--precompile is for the xla backend on Trainium, and this job has {name} ({choice.reason}); drop it."
         )
+    if config.keep_activations and name in ("xla", "neuron"):
+        raise UsageError(
+            f"the {name} backend cannot --keep-activations; use --activation-checkpointing, which keeps none."
+        )
     if name == "xla":
         if staged:
             raise UsageError(f"the xla backend cannot run {stages}; use --strategy zero1, with --tensor-parallel.")

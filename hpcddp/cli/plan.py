@@ -78,7 +78,7 @@ def main(argv: Sequence[str]) -> int:
     from hpcddp.training.run_plan import check_optimizer_options, load_samples
 
     check_optimizer_options(options, workload)
-    options = with_defaults(options, workload, has_bf16=machine.backend != "cpu")
+    options = with_defaults(options, workload, has_bf16=machine.backend != "cpu", backend=machine.backend)
     plan = plan_workload(machine, options, workload, lambda: load_samples(workload, options.seed), batch)
     if not plan.fitting and not plan.too_large:
         raise UsageError(listing.nothing_fits(plan))

@@ -86,6 +86,11 @@ class Options:
         "also split the activations between those layers; --tensor-parallel must divide the sequence length",
     )
     activation_checkpointing: bool = _option(False, "how split", "recompute activations in backward to save memory")
+    keep_activations: Literal["products", "narrow", "attention"] | None = _option(
+        None,
+        "how split",
+        "recompute all but the results of attention and of all products, of those no wider than a block, or of none",
+    )
 
     steps: int | None = _option(None, "how long", f"the last step (default {DEFAULT_STEPS}; llm: 1 epoch)", least=1)
     epochs: float | None = _option(None, "how long", "passes over the data, in place of --steps", above=0)
@@ -138,7 +143,7 @@ class Options:
     precision: Literal["auto", "fp32", "bf16"] = _option(
         "auto", "speed", "bf16 is autocast over fp32 weights; auto is fp32, and for llm bf16 on accelerators with it"
     )
-    compile: bool = _option(False, "speed", "use torch.compile")
+    compile: bool | None = _option(None, "speed", "use torch.compile (default: off; llm on cuda: on)")
     profile: str | None = _option(
         None,
         "speed",

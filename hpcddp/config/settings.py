@@ -17,6 +17,7 @@ from hpcddp.errors import UsageError, counted
 from hpcddp.mesh import Mesh
 
 STRATEGIES = ("ddp", "zero1", "fsdp", "pipeline")
+KEPT_ACTIVATIONS = ("products", "narrow", "attention")  # from the fastest to the leanest
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class EngineConfig:
     compile: bool = False
     tensor_parallel: int = 1
     sequence_parallel: bool = False
+    keep_activations: str | None = None
 
     @classmethod
     def from_options(cls, options: Options) -> "EngineConfig":
@@ -45,6 +47,7 @@ class EngineConfig:
             "balance": parse_balance(options.balance),
             "clip_norm": options.clip_norm or None,
             "precision": "fp32" if options.precision == "auto" else options.precision,
+            "compile": bool(options.compile),
             "clip_norm_type": float(options.clip_norm_type),
             "tensor_parallel": options.tensor_parallel or 1,
         }
@@ -69,8 +72,11 @@ class EngineConfig:
             raise UsageError("--pipeline-schedule is for a model in stages; add --stages, or drop the option.")
         if self.sequence_parallel and self.tensor_parallel == 1:
             raise UsageError("--sequence-parallel splits over the tensor ranks; add --tensor-parallel, or drop it.")
-        if self.compile and self.tensor_parallel > 1:
-            raise UsageError("--compile cannot trace the collectives of --tensor-parallel; drop one of them.")
+        if self.keep_activations not in (None, *KEPT_ACTIVATIONS):
+            known = ", ".join(KEPT_ACTIVATIONS)
+            raise UsageError(f"keep_activations {self.keep_activations!r} is unknown; use one of {known}.")
+        if self.keep_activations:  # which is a kind of it
+            object.__setattr__(self, "activation_checkpointing", True)
         counts = [self.microbatches, self.stages, self.shard_size, self.tensor_parallel, *(self.balance or [])]
         if any(count is not None and count < 1 for count in counts):
             raise UsageError(

@@ -43,6 +43,7 @@ def parallelize(
     sequence_parallel: bool = False,
     tensor_plan: "Callable[[nn.Module], Mapping[str, str]] | Mapping[str, str] | None" = None,
     train_step: "Callable[[Engine, Any], Any] | None" = None,
+    keep_activations: str | None = None,
 ) -> "Engine":
     """Split a model over the ranks, starting from rank 0's weights. Every rank must call it.
 

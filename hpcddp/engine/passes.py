@@ -17,7 +17,9 @@ from hpcddp.errors import UsageError
 from hpcddp.launch.logs import log
 from hpcddp.mesh import DATA
 from hpcddp.parallel.apply import Split
+from hpcddp.parallel.compiler_trial import Trial
 from hpcddp.parallel.data_ranks import DataRanks, alone
+from hpcddp.parallel.module_state import ModuleState
 from hpcddp.parallel.sync_batch_norm import check_own_groups
 from hpcddp.patches import replaced
 from hpcddp.tensors.nested import batch_rows, call, tensors_in
@@ -61,6 +63,8 @@ class Passes:
         if first:
             self._trained = True
             self._before_first_pass()
+            if self._model.compiler.untried:
+                self._try_compiler(*batch.microbatches[0])
         observed = nullcontext() if self.probing else self.observer.passes(batch, numbers, seed_of)
         with observed, self.data_ranks.serving(len(numbers)):
             self._run(batch, numbers, seed_of, final)
@@ -178,8 +182,21 @@ class Passes:
             with alone():
                 split.verify(inputs)
 
+    def _try_compiler(self, inputs: Any, target: Any) -> None:
+        """A forward pass that leaves no trace, in which each kind of compiled function meets its real arguments."""
+        model, backend = self._model, self._backend
+        trial = Trial(backend, backend.epsilon(model.config.precision), self.scale.inspect)
+        autocast = self._precision.autocast(backend.device.type)
+        state, self.repeating = ModuleState(model.root.modules()), True
+        try:
+            with model.compiler.trying(trial), alone(), backend.seeded(0), self.scale.watching(), autocast:
+                torch.no_grad()(self.predict)(inputs, target)
+        finally:
+            self.repeating = False
+            state.restore()
+
     def _watching(self) -> AbstractContextManager[Any]:
-        return nullcontext() if self._model.config.compile else self.scale.watching()
+        return nullcontext() if self._model.compiled_whole else self.scale.watching()
 
     def _backward(self, total: Tensor) -> None:
         (total if self.scale.divisor == 1 else total / self.scale.divisor).backward()

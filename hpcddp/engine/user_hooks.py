@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from hpcddp.compat import backward_hooks, gradient_hooks, python_function_of
 from hpcddp.errors import UsageError
 from hpcddp.parallel.gradient_sync import GradientSync
 from hpcddp.parallel.model import ParallelModel
 from hpcddp.parallel.validate import hook_on_shard
+from hpcddp.patches import replaced
 from hpcddp.tensors.gradient_hooks import InternalHook
 from hpcddp.tensors.nested import map_leaves, tensors_in
 
@@ -121,16 +121,15 @@ class LossScale:
     @contextmanager
     def watching(self) -> Iterator[None]:
         """The context of the first forward pass."""
-        scale = self
+        register_hook = Tensor.register_hook
 
-        class Mode(TorchFunctionMode):
-            def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-                if function is Tensor.register_hook and _is_users(args[1]):
-                    scale.note_hook()
-                    args = (args[0], partial(scale.try_hook, args[1], ()))
-                return function(*args, **(kwargs or {}))
+        def noting(tensor: Tensor, hook: Callable[..., Any]) -> Any:
+            if _is_users(hook):
+                self.note_hook()
+                hook = partial(self.try_hook, hook, ())
+            return register_hook(tensor, hook)  # type: ignore[no-untyped-call]
 
-        with Mode():
+        with replaced(Tensor, "register_hook", noting):  # under a function mode, blocks would be compiled anew
             yield
 
     def note_hook(self) -> None:

@@ -171,6 +171,14 @@ class Job:
         self._stores += 1
         return dist.PrefixStore(f"hpcddp/{self._round}/{self._stores}", self.store)
 
+    def first_reason(self, own: str | None) -> str | None:
+        """The first that any rank gives, with those ranks unless they are all. Every rank must call it."""
+        found = self.channel.allgather(own)
+        ranks = [rank for rank, reason in enumerate(found) if reason]
+        if len(ranks) in (0, len(found)):
+            return found[0]
+        return f"{found[ranks[0]]} [{name_ranks(ranks)}; the first is on {self.topology.hosts[ranks[0]]}]"
+
     def poll(self, ranks: Iterable[int], operation: str = "status", timeout: float = 3, **arguments: Any) -> list[Any]:
         """Each rank's answer, or None where none came. Safe on any thread."""
 

@@ -3,16 +3,20 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from types import MethodType
 
 from torch import nn
 from torch.optim import Optimizer
 
+from hpcddp.compat import inductor_can_repeat
 from hpcddp.config.settings import EngineConfig
 from hpcddp.errors import UsageError
 from hpcddp.mesh import Mesh
 from hpcddp.parallel import validate
-from hpcddp.parallel.blocks import Chain, find_blocks
+from hpcddp.parallel.blocks import Chain, find_blocks, sharding_units
 from hpcddp.parallel.build import ModelFactory, build_model
+from hpcddp.parallel.compiler import Compiled
+from hpcddp.parallel.decoder import find_decoder
 from hpcddp.parallel.forward_pass import ForwardPass
 from hpcddp.parallel.gradient_sync import GradientSync
 from hpcddp.parallel.lean_blocks import make_lean
@@ -21,7 +25,7 @@ from hpcddp.parallel.model import ParallelModel
 from hpcddp.parallel.optimizer import OptimizerFactory, RankOptimizer, make_optimizers
 from hpcddp.parallel.owner_sum import OwnerSum, suits_owner_sum
 from hpcddp.parallel.pipeline import Pipeline
-from hpcddp.parallel.recompute import checkpoint_activations
+from hpcddp.parallel.recompute import Recomputed, checkpoint_activations
 from hpcddp.parallel.replicate import BucketAllReduce, replicate
 from hpcddp.parallel.stages import LayersFunction, cut_stages
 from hpcddp.parallel.sync_batch_norm import synchronise
@@ -123,22 +127,44 @@ def _split(model: ParallelModel, cuts: _Cuts) -> None:
 
 
 def _recompute(model: ParallelModel, cuts: _Cuts) -> None:
-    """Has backward run each block again: all of it, or all but its products."""
+    """Has backward run each block again: all of it, or all but what is kept."""
     if model.config.activation_checkpointing:
-        model.recomputed = checkpoint_activations(model.backend, model.root)
+        keep = model.config.keep_activations
+        model.recomputed = checkpoint_activations(model.backend, model.root, keep, _blocks(model))
     elif model.forward_pass.lean_blocks:
         make_lean(model.root)
 
 
 def _compile(model: ParallelModel, cuts: _Cuts) -> None:
-    """Compiles each block, if the forward pass asks for that. Otherwise the engine compiles the finished root."""
+    """Compiles each block, unless the engine is to compile the finished root."""
+    if model.compiled_whole and model.config.strategy == "fsdp":
+        # FSDP's hooks end the root's graph at each unit, and the compiler begins no new one in torch.nn's own code.
+        for unit in [*sharding_units(model.root), model.root]:
+            if isinstance(unit.forward, MethodType):
+                unit.forward = model.backend.compile(unit.forward)
     if not model.config.compile or model.compiled_whole:
         return
-    for part in model.recomputed:
-        part.compile()
-    if not model.recomputed:
-        for block in find_blocks(model.root, by_size=False) or [model.root]:
-            block.forward = model.backend.compile(block.forward)
+    if model.mesh.tensor > 1 and model.backend.name == "cuda" and not inductor_can_repeat():
+        return model.compiler.drop("before torch 2.10 it may give the tensor ranks kernels that round differently")
+    model.compiler.untried = True
+    lengths = 1 if model.forward_pass.lengths_vary else None
+    for block in _blocks(model):
+        compiled = partial(Compiled, model.compiler, name=type(block).__name__, block=block, lengths=lengths)
+        if not isinstance(outer := block.forward, Recomputed):
+            block.forward = compiled(outer)
+            continue
+        block.forward = compiled(outer, whole=outer.traced, plain=outer.function)
+        if not model.config.keep_activations:  # which has to see each operator
+            outer.function = compiled(outer.function)  # for a block that makes several graphs
+
+
+def _blocks(model: ParallelModel) -> list[nn.Module]:
+    """This rank's blocks. Those of a Hugging Face decoder are known even where a stage has only one."""
+    decoder = find_decoder(model.module) if model.stage_takes_inputs or model.forward_pass.compiles_blocks else None
+    held = set(model.root.modules())
+    return find_blocks(model.root, by_size=False) or [
+        each for each in (decoder.blocks if decoder else ()) if each in held
+    ]
 
 
 def _shard(model: ParallelModel, cuts: _Cuts) -> None:

@@ -18,6 +18,8 @@ class ForwardPass:
     """Its blocks are to keep only their products for backward, where nothing else recomputes them."""
     compiles_blocks = False
     """`--compile` is to compile each block, and not the root as a whole."""
+    lengths_vary = False
+    """The second dimension of its blocks' inputs differs from batch to batch, which a compiler should know at once."""
     kernels: Kernels | None = None
     """What computes attention and the loss, where the pass has chosen that."""
 

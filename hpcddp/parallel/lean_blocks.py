@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import checkpoint
 
 from hpcddp.parallel.blocks import find_blocks
+from hpcddp.parallel.selective import KeptResults
 from hpcddp.tensors.nested import tensors_in
 
 LEAST_ELEMENTS = 1 << 18  # of a block's input; with fewer, following each operator costs more than the memory is worth
@@ -30,10 +31,5 @@ class _Lean:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled() or next(tensors_in((args, kwargs))).numel() < self._least_elements:
             return self._forward(*args, **kwargs)
-        contexts = partial(create_selective_checkpoint_contexts, _keep_products)
-        return checkpoint(partial(self._forward, **kwargs), *args, use_reentrant=False, context_fn=contexts)
-
-
-def _keep_products(context: object, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-    kept = operator.name() in ("aten::mm", "aten::addmm") or "scaled_dot_product" in operator.name()
-    return CheckpointPolicy.MUST_SAVE if kept else CheckpointPolicy.PREFER_RECOMPUTE
+        kept = KeptResults("products", 0)
+        return checkpoint(partial(self._forward, **kwargs), *args, use_reentrant=False, context_fn=lambda: (kept, kept))

@@ -1,6 +1,7 @@
 """One rank's part of a model. Each way of splitting is a function that changes it; `apply.py` has their order."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -8,9 +9,11 @@ from torch import Tensor, nn
 from hpcddp.compat import plain_name
 from hpcddp.config.settings import EngineConfig
 from hpcddp.mesh import Mesh
+from hpcddp.parallel.compiler import Compiler
 from hpcddp.parallel.first_step import FirstStep
 from hpcddp.parallel.forward_pass import ForwardPass
 from hpcddp.parallel.recompute import Recomputed
+from hpcddp.runs.result import Kernels
 from hpcddp.storage.safetensors import StoredWeight
 from hpcddp.tensors.gradient_hooks import GradientHooks
 from hpcddp.tensors.index import ModelIndex
@@ -45,6 +48,7 @@ class ParallelModel:
         self.stage_takes_inputs = False  # the root needs the batch's inputs on every stage
         self.first_step = FirstStep(module)
         self.recomputed: list[Recomputed] = []  # the parts of the forward pass that backward runs again
+        self.compiler = Compiler(self.backend)  # of the blocks and the loss, unless the root is compiled whole
         self.checked = False  # the checks look at the current or last step, so it may wait for the device
         self.own_step = False  # the user's train_step may call any module, and backward, by itself
         self.edits_weights = False  # the user's code between updates may write to them
@@ -53,7 +57,15 @@ class ParallelModel:
     @property
     def compiled_whole(self) -> bool:
         """Whether the root is compiled as one, so that no hook can see what passes between its modules."""
-        return self.config.compile and not self.forward_pass.compiles_blocks
+        return self.config.compile and not (self.forward_pass.compiles_blocks or self.mesh.tensor > 1)
+
+    def kernels(self) -> Kernels | None:
+        """What computes attention and the loss, and what is compiled by now, if the forward pass has chosen that."""
+        chosen, compiler = self.forward_pass.kernels, self.compiler
+        if chosen is None or not self.config.compile:
+            return chosen
+        dropped = {"compiler": compiler.problem} if compiler.problem else {}
+        return replace(chosen, compiled=tuple(compiler.used), not_used={**chosen.not_used, **dropped})
 
     def weight(self, name: str) -> LocalTensor:
         """This rank's part of a parameter. FSDP moves a shard now and then, so it is looked up each time."""

@@ -15,26 +15,32 @@ from hpcddp.compat import forward_hooks, is_dtensor, version_of
 from hpcddp.errors import UsageError
 from hpcddp.parallel.blocks import chain, count_parameters, find_blocks, is_sequential
 from hpcddp.parallel.module_state import ModuleState, attributes
+from hpcddp.parallel.selective import KeptResults, compilers_contexts, width_of
 from hpcddp.tensors.nested import tensors_in
 from hpcddp.tensors.placement import local_part
 
 _LIBRARIES = ("builtins", "torch", "torch_xla", "transformers", "peft", "hpcddp")
 
 
-def checkpoint_activations(backend: Backend, model: nn.Module) -> list["Recomputed"]:
-    """Replace `forward` on the modules themselves, which leaves every parameter's name as it is."""
-    blocks = find_blocks(model, by_size=False)
+def checkpoint_activations(
+    backend: Backend, model: nn.Module, keep: str | None = None, blocks: Sequence[nn.Module] = ()
+) -> list["Recomputed"]:
+    """Replace `forward` on the modules themselves, which leaves every parameter's name as it is.
+
+    `keep` is the value of `--keep-activations`. Without `blocks` it looks for them.
+    """
+    blocks = blocks or find_blocks(model, by_size=False)
     if not blocks and is_sequential(model):
-        parts = _in_segments(backend, list(model))  # type: ignore[call-overload]
+        parts = _in_segments(backend, list(model), keep)  # type: ignore[call-overload]
         model.forward = partial(chain, parts)
         return [part for part in parts if isinstance(part, Recomputed)]
-    recomputed = {block: Recomputed(backend, block.forward, [block]) for block in blocks or [model]}
+    recomputed = {block: Recomputed(backend, block.forward, [block], keep) for block in blocks or [model]}
     for block, forward in recomputed.items():
         block.forward = forward
     return list(recomputed.values())
 
 
-def _in_segments(backend: Backend, layers: Sequence[nn.Module]) -> list[Callable[..., Any]]:
+def _in_segments(backend: Backend, layers: Sequence[nn.Module], keep: str | None) -> list[Callable[..., Any]]:
     """A chain of n layers recomputed in about √n segments."""
     segments: list[list[nn.Module]] = [[]]
     for layer in layers:
@@ -45,7 +51,7 @@ def _in_segments(backend: Backend, layers: Sequence[nn.Module]) -> list[Callable
     parts: list[Callable[..., Any]] = []
     for segment in segments:
         run = partial(chain, segment)
-        parts.append(Recomputed(backend, run, segment) if count_parameters(segment[0]) else run)
+        parts.append(Recomputed(backend, run, segment, keep) if count_parameters(segment[0]) else run)
     return parts
 
 
@@ -58,22 +64,25 @@ class Recomputed:
     It is an object and no closure, so that a deep copy of the model computes with the copy's weights.
     """
 
-    def __init__(self, backend: Backend, function: Callable[..., Any], owners: Sequence[nn.Module]) -> None:
-        self._backend, self._function, self._owners = backend, function, owners
+    def __init__(
+        self, backend: Backend, function: Callable[..., Any], owners: Sequence[nn.Module], keep: str | None = None
+    ) -> None:
+        self._backend, self.function, self._owners, self._keep = backend, function, owners, keep
         # The weights that it writes to, in training and in eval mode. Its first call shows, which may be at any step.
         self._written: dict[bool, list[Tensor]] = {}
         self._always_compared = _has_users_code(function, owners)
         self._differed = torch.tensor(False).to(backend.device)
 
-    def compile(self) -> None:
-        """Compiles the function. Compiled from outside, one break in its graph would leave all of it uncompiled."""
-        self._function = self._backend.compile(self._function)
+    def traced(self, *args: Any, **kwargs: Any) -> Any:
+        """The call for a compiler, which recomputes from its graph and so runs no Python twice."""
+        keeping = {"context_fn": compilers_contexts(self._keep, width_of(args, kwargs))} if self._keep else {}
+        return self._backend.recompute(self.function, *args, **kwargs, **keeping)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
-            return self._function(*args, **kwargs)
+            return self.function(*args, **kwargs)
         if torch.compiler.is_compiling() and not any(True for owner in self._owners for _ in owner.buffers()):
-            return self._backend.recompute(self._function, *args, **kwargs)  # the compiler refuses any side effect
+            return self.traced(*args, **kwargs)  # the compiler refuses any side effect
         return self._keeping_state(args, kwargs)
 
     @torch.compiler.disable(recursive=False)
@@ -88,18 +97,21 @@ class Recomputed:
         versions, runs = list(map(version_of, weights)), 0
         inputs = {value: version_of(value) for value in args if isinstance(value, Tensor) and not value.is_inference()}
         norms: list[Tensor] = []
+        kept = KeptResults(self._keep, width_of(args, kwargs)) if self._keep else nullcontext()
 
         def run(*args: Any, **kwargs: Any) -> Any:
             nonlocal runs
             runs += 1
             if runs == 1:
-                return self._function(*args, **kwargs)
+                with kept:
+                    return self.function(*args, **kwargs)
             latest = ModuleState(modules, before.weights)
             before.restore()
             # Or XLA keeps the first run's bf16 copies of the weights. With the inputs, the casts also wait their turn.
             self._backend.hide_origin([*weights, *tensors_in((args, kwargs))])
             try:
-                again = self._function(*(_aliases(args) if compared else args), **kwargs)
+                with kept:
+                    again = self.function(*(_aliases(args) if compared else args), **kwargs)
             finally:
                 latest.restore()
             if compared:

@@ -41,6 +41,7 @@ class Kernels:
     loss: str
     not_used: Mapping[str, str]  # the kernels that the backend would have preferred, each with the reason
     experts: str | None = None
+    compiled: tuple[str, ...] | None = None  # under --compile: the classes of the blocks, and "the loss"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -98,7 +98,8 @@ def _train(
         checkpoints = not extracting and can_checkpoint(record, options)
         start = None if extracting else resume.find_start(record, options)
         earlier = resume.earlier_options(record, options, start)
-        options = with_defaults(options, workload, not job.channel.any(not world.backend.has_bf16()), earlier)
+        has_bf16 = not job.channel.any(not world.backend.has_bf16())
+        options = with_defaults(options, workload, has_bf16, earlier, choice.name)
         config, batch = together(lambda: plan(options)), None
         if start is not None:
             if options.init_from is None and is_of_train(start.manifest):  # a resume need not name it again

@@ -64,7 +64,7 @@ class Trainer:
         self.checkpoint_policy = CheckpointPolicy(
             record, options, self.engine, self.monitor, self.best, checkpoints, run
         )
-        record.set_kernels(self.engine.parallel.forward_pass.kernels)
+        record.set_kernels(self.engine.parallel.kernels())
         reporting.open_record(record, run_plan, self.engine.steps, start)
         reporting.announce(record, run_plan, self.engine, start)
         if warm_start is not None and record.folder is not None:
@@ -185,6 +185,8 @@ class Trainer:
         # For layers that draw from Python's or NumPy's generator; the engine seeds torch's.
         seed_generators(self.options.seed, "step", step, engine.data_rank)
         self.own.take_step(microbatches)
+        if (kernels := engine.parallel.kernels()) != self.record.result.kernels:  # the compiler is tried, or dropped
+            self.record.set_kernels(kernels)
         if self.own.after_step() and self.monitor.agreed_at == step:
             self.monitor.check_now(gradients=False)  # on_step may have changed what is about to be saved
         if self.average is not None:

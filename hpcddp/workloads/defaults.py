@@ -17,7 +17,9 @@ _OPEN = ("steps", "epochs", *_OPTIMIZER, "schedule", "clip_norm", "precision")  
 _ADAMW_DECAY = 0.01  # torch's default
 
 
-def with_defaults(options: Options, workload: Any, has_bf16: bool, earlier: Mapping[str, Any] | None = None) -> Options:
+def with_defaults(
+    options: Options, workload: Any, has_bf16: bool, earlier: Mapping[str, Any] | None = None, backend: str = "cpu"
+) -> Options:
     """The options that the run trains with. `earlier` are the recorded options of the run that it continues.
 
     `has_bf16` says whether the ranks have an accelerator that computes in bfloat16.
@@ -25,7 +27,12 @@ def with_defaults(options: Options, workload: Any, has_bf16: bool, earlier: Mapp
     defaults = _defaults_of(workload, has_bf16, options.steps)
     if defaults and earlier is not None:
         defaults = {name: value for name, value in trained_with(earlier, workload).items() if name in _OPEN}
-    return Options(**_filled(asdict(options), defaults))
+    values = _filled(asdict(options), defaults)
+    if options.compile is None:  # it changes only the speed, so it follows the device and not the run's past
+        values["compile"] = backend in getattr(workload, "hpcddp_compiles_on", ()) and not method(
+            workload, "train_step"
+        )
+    return Options(**values)
 
 
 def trained_with(recorded: Mapping[str, Any], workload: Any) -> dict[str, Any]:

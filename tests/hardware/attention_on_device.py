@@ -23,12 +23,16 @@ def choices(backend):
     from hpcddp.backends.attention import AttentionCall, Scoring
     from hpcddp.backends.attention_trial import Demand, choose_kernel
 
-    found = {}
+    found, offered = {}, backend.attention_kernels
     for name, (*sizes, window, cap, dtype) in MODELS.items():
         calls = [AttentionCall(*sizes, Scoring(sizes[2] ** -0.5, window, cap, CONTEXT))]
         for compiled in [False] if backend.lazy else [False, True]:
             torch.compiler.reset()
-            kernel, reasons = choose_kernel(backend, Demand(calls, getattr(torch, dtype), CONTEXT, compiled))
+            kernels = offered()
+            for kernel in kernels if compiled else ():
+                kernel.attend = backend.compile(kernel.attend)
+            backend.attention_kernels = kernels.copy
+            kernel, reasons = choose_kernel(backend, Demand(calls, getattr(torch, dtype), CONTEXT))
             found.setdefault(name, []).append({"kernel": kernel and kernel.name, "not_used": reasons})
     return found
 

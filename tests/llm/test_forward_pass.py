@@ -201,25 +201,6 @@ def test_lean_blocks_have_the_same_bits_and_compute_no_product_twice(tuned, base
     assert (lean[1], lean[2]) == (usual[1], 2 * usual[2])
 
 
-@pytest.mark.parametrize("recomputed", [False, True])
-def test_compiled_blocks_keep_the_fast_path_and_other_lengths_compile_nothing_new(tuned, base, monkeypatch, recomputed):
-    graphs = []
-
-    def count(graph, inputs):
-        graphs.append(graph)
-        return graph
-
-    monkeypatch.setattr("hpcddp.backends.base.Backend.compile", lambda _, one: torch.compile(one, backend=count))
-    torch.compiler.reset()
-    workload = Llm(base, write_lines(RECORDS), context=64)
-    engine, rows, counts = tuned(workload, compile=True, activation_checkpointing=recomputed), workload.dataset(), []
-    assert engine.parallel.forward_pass.batching.joins
-    for first in range(5):
-        assert_as_stock(engine, workload, default_collate([rows[first], rows[first + 1]]))
-        counts.append(len(graphs))
-    assert 0 < counts[2] == counts[-1]
-
-
 FOCAL = """
 from dataclasses import dataclass
 

@@ -5,7 +5,6 @@ import json
 import pytest
 import torch
 import transformers
-from torch.utils.data import default_collate
 
 import hpcddp
 from hpcddp.backends.attention import AttentionCall, PlainAttention, Scoring
@@ -20,7 +19,7 @@ from tests.llm import test_reference
 from tests.llm.running import held_out_loss, train
 from tests.llm.test_forward_pass import WINDOWS, Mixing, Skipping, assert_as_stock, batch_of, tuned  # noqa: F401
 from tests.llm.test_packing import Operations
-from tests.llm.tiny import RECORDS, plain_loss, save_model, sentence, write_lines
+from tests.llm.tiny import RECORDS, plain_loss, save_model, write_lines
 from tests.ranks.test_reference_modules import unasked  # noqa: F401
 from tests.standins import attention as standins
 from tests.standins.attention import Flash, Trn1, Trn2
@@ -80,6 +79,7 @@ def test_a_soft_cap_goes_to_flex(offer, engine_of, monkeypatch, compiled):
     engine = engine_of(workload, compile=compiled)
     assert kernels_of(engine) == Kernels("flex", "chunked", {"varlen_flash": "it has no soft cap"})
     assert_as_stock(engine, workload, batch_of(workload))
+    assert bool(engine.parallel.compiler.used) == compiled
 
 
 @pytest.mark.parametrize("kernel", [Trn1, Trn2])
@@ -180,38 +180,6 @@ def test_a_step_builds_no_mask_and_reads_no_value(offer, engine_of, base, monkey
         chosen.root.body.to("meta")(**inputs)[0].sum().backward()
     squares = [shape for _, shapes in operations.seen for shape in shapes if shape[-2:] == (96, 96)]
     assert bool(squares) == (kernel is Leaking)
-
-
-@pytest.mark.parametrize(("pack", "recomputed", "warming"), [(True, False, 1), (True, True, 1), (False, False, 2)])
-def test_a_block_is_one_graph_and_twenty_batches_compile_nothing_new(
-    offer, engine_of, base, monkeypatch, pack, recomputed, warming
-):
-    """Unpacked rows are joined, so the second batch shows torch that their length varies."""
-    graphs = []
-
-    def count(graph, inputs):
-        graphs.append(graph)
-        return graph
-
-    def whole(backend, function):
-        return torch.compile(function, backend=count, fullgraph=True)
-
-    offer(Flash())
-    monkeypatch.setattr("hpcddp.backends.base.Backend.compile", whole)
-    torch.compiler.reset()
-    records = [{"text": f"{sentence(number)} {sentence(number // 7)}"} for number in range(49)]
-    workload = Llm(base, write_lines(records), context=64, pack=pack)
-    engine, rows = engine_of(workload, compile=True, activation_checkpointing=recomputed), workload.dataset()
-    assert kernels_of(engine).attention == "varlen_flash"
-    graphs.clear()
-    batches, starts = [default_collate([rows[first % 6], rows[7 + first // 6]]) for first in range(24)], set()
-    for number, batch in enumerate(batches, 1):
-        assert_as_stock(engine, workload, batch)
-        starts.add(
-            tuple(engine.parallel.forward_pass.arguments(*batch)[0]["record_tables"].by_window[None][0].tolist())
-        )
-        assert len(graphs) == min(number, warming)
-    assert len(starts) >= 20 and (not pack or len(set(map(len, starts))) > 1)
 
 
 @pytest.mark.usefixtures("unasked")

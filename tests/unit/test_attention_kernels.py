@@ -32,9 +32,9 @@ def choose(monkeypatch, caplog):
     standins.install_nki(monkeypatch)
     with hpcddp.init(backend="cpu") as world, standins.flash_on_cpu():
 
-        def run(kernels, calls, dtype=BF16, row=None, compiled=False):
+        def run(kernels, calls, dtype=BF16, row=None):
             standins.offer(monkeypatch, *kernels)
-            return choose_kernel(world.backend, Demand(calls, dtype, row, compiled))
+            return choose_kernel(world.backend, Demand(calls, dtype, row))
 
         yield run
 
@@ -45,11 +45,9 @@ def choose(monkeypatch, caplog):
 )
 @pytest.mark.thorough
 def test_each_wrapper_agrees_with_the_plain_computation(choose, monkeypatch, kernel, compiled):
-    def whole(backend, function):
-        return torch.compile(function, backend="aot_eager", fullgraph=True)
-
-    monkeypatch.setattr("hpcddp.backends.base.Backend.compile", whole)
-    assert choose([kernel], [call(window=100)], row=512, compiled=compiled) == (kernel, {})
+    if compiled:
+        monkeypatch.setattr(kernel, "attend", torch.compile(kernel.attend, backend="aot_eager", fullgraph=True))
+    assert choose([kernel], [call(window=100)], row=512) == (kernel, {})
 
 
 @pytest.mark.thorough
@@ -114,16 +112,10 @@ def test_while_neuron_only_collects_graphs_their_results_drop_no_kernel(monkeypa
         assert choose_kernel(world.backend, Demand([call()], BF16, 512)) == (kernel, {})
 
 
-def test_a_kernel_that_will_not_compile_or_import_is_dropped(choose, monkeypatch):
-    def refuse(graph, inputs):
-        raise RuntimeError("out of registers")
-
-    torch.compiler.reset()
-    monkeypatch.setattr("hpcddp.backends.base.Backend.compile", lambda _, one: torch.compile(one, backend=refuse))
+def test_a_kernel_that_will_not_import_is_dropped(choose, monkeypatch):
     monkeypatch.setitem(sys.modules, "neuronxcc.nki.kernels", None)
-    kernel, reasons = choose([NkiFlash(), VarlenFlash((8, 0))], [call()], compiled=True)
+    kernel, reasons = choose([NkiFlash()], [call()])
     assert kernel is None and "ModuleNotFoundError" in reasons["nki_flash"]
-    assert "BackendCompilerFailed" in reasons["varlen_flash"]
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import torch.utils.deterministic
 
 from hpcddp.compat import dispatch_mode
 
-_OF_TORCH = {"aten", "prim", "torch_attn", "inductor", "higher_order", "profiler", "c10d", "_c10d_functional", "fsdp"}
+_HEEDING = set("aten prim torch_attn inductor higher_order profiler c10d _c10d_functional fsdp hpcddp".split())
 
 
 def deterministic_already() -> bool:
@@ -43,7 +43,7 @@ def repeatable_kernels(unrepeatable: set[str]) -> Iterator[None]:
             return True  # or a compiled model would run without its compiled kernels
 
         def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            if operator.namespace not in _OF_TORCH:  # another library's kernel need not heed the setting
+            if operator.namespace not in _HEEDING:  # another library's kernel need not heed the setting
                 unrepeatable.add(operator.name())
             try:
                 return operator(*args, **(kwargs or {}))

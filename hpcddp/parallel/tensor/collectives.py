@@ -42,11 +42,14 @@ class _Collective(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, group: Group, dim: int, forward: _Move, backward: _Move) -> Tensor:
         ctx.group, ctx.dim, ctx.moves = group, dim, (backward, forward)
-        ctx.set_materialize_grads(False)
+        if not torch.compiler.is_compiling():  # a compiled graph has no missing gradient, and no second derivative
+            ctx.set_materialize_grads(False)
         return forward(tensor, group, dim)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return ctx.moves[0](gradients[0], ctx.group, ctx.dim), None, None, None, None
         gradient = None if gradients[0] is None else _Collective.apply(gradients[0], ctx.group, ctx.dim, *ctx.moves)
         return gradient, None, None, None, None
 

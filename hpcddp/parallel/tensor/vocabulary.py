@@ -38,6 +38,9 @@ class Softmax(NamedTuple):
         """
         factor = of_normaliser / self.sums
         spread = self.exponentials.mul_(factor) if in_place else self.exponentials * factor
+        if torch.compiler.is_compiling():  # which fuses this, and for a scatter would write all of `spread` to memory
+            chosen = torch.arange(spread.shape[1], device=spread.device) == self.columns
+            return spread.sub_(chosen * (of_target * self.here))
         return spread.scatter_add_(1, self.columns, -of_target * self.here)
 
 

@@ -61,6 +61,8 @@ class Batching:
 class StockPass(ForwardPass):
     """Calls the stock model with masks, and leaves its whole output to `loss(output, target)`."""
 
+    compiles_blocks = True
+
     def __init__(self, root: nn.Module, to_device: Callable[[Any], Any], masks: RecordMasks) -> None:
         super().__init__(root, to_device)
         self._masks = masks
@@ -78,6 +80,7 @@ class ObjectivePass(ForwardPass):
     def __init__(self, family: Any, objective: Objective, to_device: Callable[[Any], Any], batching: Batching) -> None:
         super().__init__(BodyAndObjective(body_of(family), objective), to_device)
         self.objective, self.batching, self._scores = objective, batching, scores_text(family.config)
+        self.lengths_vary = batching.joins or batching.trims
 
     def arguments(self, inputs: Any, target: Any = None) -> tuple[Any, Targets | None]:
         batching, lengths, target = self.batching, None, numbered(target)
@@ -169,7 +172,8 @@ def choose_pass(
         return stock_pass(model, batching.masks, reason)
     layer, shaping, scores = output_layer(family), Shaping(*trial.shaping), scores_text(family.config)
     vocabulary = None if scores else _vocabulary(model, layer)
-    loss = None if vocabulary is None else ChunkedLoss(vocabulary, shaping, model.precision)
+    compiler = model.compiler if model.config.compile else None
+    loss = None if vocabulary is None else ChunkedLoss(vocabulary, shaping, model.precision, compiler)
     if loss is None and _has_dropout(layer):
         return stock_pass(model, batching.masks, "its output layer has dropout, which draws by the shape")
     changes, multiple = _why_same_shapes(model, trial), model.mesh.tensor if model.config.sequence_parallel else 1
@@ -234,9 +238,7 @@ def _choose_kernel(
         for call in calls
     ]
     dtype = precision.compute if precision.mixed else family.get_input_embeddings().weight.dtype
-    kernel, unused = choose_kernel(
-        model.backend, Demand(calls, dtype, context if fixed else None, model.config.compile)
-    )
+    kernel, unused = choose_kernel(model.backend, Demand(calls, dtype, context if fixed else None))
     windows = tuple(dict.fromkeys(call.scoring.window for call in calls))
     return KernelUse(kernel, windows, dtype, context) if kernel else None, unused
 

@@ -1,20 +1,23 @@
 """An output layer and its softmax in one, a chunk of positions at a time, so that the logits never exist whole."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from hpcddp.data.token_rows import IGNORED
+from hpcddp.parallel.compiler import Compiled, Compiler
 from hpcddp.parallel.tensor.collectives import copy_to_slices
 from hpcddp.parallel.tensor.vocabulary import Vocabulary
+from hpcddp.tensors.nested import map_leaves
 from hpcddp.tensors.precision import Precision
 
 # A chunk has as many positions as the model is wide, so that its logits are as large as the layer's weight. With
 # fewer than these, the products would wait for memory.
 LEAST_CHUNK = {"cpu": 256, "other": 2048}
 Operands = tuple[Tensor, Tensor, Tensor | None]  # hidden states, and the layer's weight and bias; or their gradients
+_OfChunk = tuple[Tensor, Any, Any]  # the losses, and given slopes the gradients of the layer's result and bias
 
 
 def count_chunks(hidden: Tensor) -> int:
@@ -50,10 +53,12 @@ class ChunkedLoss:
     vocabulary: Vocabulary
     shaping: Shaping
     precision: Precision
+    compiler: Compiler | None = None
+    _compiled: dict[tuple[bool, bool], Compiled] = field(default_factory=dict)  # by the form of its arguments
 
     def cross_entropy(self, operands: Operands, target: Tensor, chunks: int) -> Tensor:
         """The summed loss. Its gradients are computed while each chunk is at hand, so no product is made twice."""
-        job = _Job(self, target, chunks, torch.is_grad_enabled())
+        job = _Job(self, target, chunks, torch.is_grad_enabled() or self._on_trial)
         total: Tensor = _CrossEntropy.apply(*self._entering(operands, target), job)
         return total
 
@@ -63,8 +68,33 @@ class ChunkedLoss:
         Any function of them may follow, so backward has to compute the logits again.
         """
         job = _Job(self, target, chunks, torch.is_grad_enabled())
+        if self._on_trial:  # whose pass has no backward
+            with torch.autocast(target.device.type, enabled=False):
+                job.backward(operands, (False,) * 3, torch.rand(2, len(target), device=target.device))
         both: tuple[Tensor, Tensor] = _LogProbs.apply(*self._entering(operands, target), job)
         return both
+
+    @property
+    def _on_trial(self) -> bool:
+        return self.compiler is not None and self.compiler.trial is not None
+
+    def after_product(self, raw: Tensor, target: Tensor, slopes: "_Slopes | None", means: bool) -> "_OfChunk":
+        """Compiled, this reads the layer's result twice and writes it once, and no float32 logits are stored."""
+        if self.compiler is None or len(raw) < 2:  # so few rows would need graphs of their own
+            return self._after_product(raw, target, slopes, means)
+        form = slopes is None, means
+        if form not in self._compiled:
+            lengths = 0 if self.compiler.backend.any_shape else None
+            self._compiled[form] = Compiled(self.compiler, self._after_product, "the loss", lengths=lengths)
+        results: _OfChunk = self._compiled[form](raw, *map_leaves(Tensor.clone, (target, slopes)), means)  # no views
+        return results
+
+    def _after_product(self, raw: Tensor, target: Tensor, slopes: "_Slopes | None", means: bool) -> "_OfChunk":
+        logits = raw.to(torch.promote_types(raw.dtype, torch.float32))
+        losses = self.of_chunk(logits, target, slopes, means)
+        if slopes is None:
+            return losses, None, None
+        return losses, raw if raw is logits else raw.copy_(logits), logits.sum(0) if slopes.for_bias else None
 
     def _entering(self, operands: Operands, target: Tensor) -> Operands:
         self.vocabulary.check(target, IGNORED)
@@ -102,6 +132,7 @@ class ChunkedLoss:
 class _Slopes(NamedTuple):
     of_losses: Tensor | float
     of_means: Tensor | None = None
+    for_bias: bool = False
 
 
 class _Job(NamedTuple):
@@ -122,11 +153,13 @@ class _Job(NamedTuple):
         for number, (rows, target) in enumerate(
             zip(hidden.to(dtype).chunk(self.chunks), self.target.chunk(self.chunks))
         ):
-            logits = nn.functional.linear(rows, table, offsets).to(torch.promote_types(dtype, torch.float32))
-            losses.append(self.loss.of_chunk(logits, target, slopes[number] if slopes else None, means))
+            own = slopes[number]._replace(for_bias=bias is not None) if slopes else None
+            of_rows, logits, sums = self.loss.after_product(
+                nn.functional.linear(rows, table, offsets), target, own, means
+            )
+            losses.append(of_rows)
             if of_bias:
-                bias_gradient = logits.sum(0) if bias_gradient is None else bias_gradient + logits.sum(0)
-            logits = logits.to(dtype)
+                bias_gradient = sums if bias_gradient is None else bias_gradient + sums
             if of_hidden:
                 hidden_gradients.append(logits @ table)
             if of_weight and weight_gradient is None:
@@ -141,6 +174,11 @@ class _Job(NamedTuple):
             weight_gradient,
             bias_gradient,
         ]
+
+    def backward(self, operands: Operands, wanted: Any, gradients: Any) -> list[Tensor | None]:
+        """The operands' gradients, given those of both kinds of log-probability."""
+        chunks = ((-each).unsqueeze(1).chunk(self.chunks) for each in gradients)
+        return self.run(operands, wanted, list(map(_Slopes, *chunks)))[1]
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -167,5 +205,4 @@ class _LogProbs(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
-        chunks = ((-each).unsqueeze(1).chunk(ctx.job.chunks) for each in gradients)
-        return *ctx.job.run(ctx.saved_tensors, ctx.needs_input_grad[:3], list(map(_Slopes, *chunks)))[1], None
+        return *ctx.job.backward(ctx.saved_tensors, ctx.needs_input_grad[:3], gradients), None

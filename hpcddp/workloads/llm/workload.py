@@ -45,6 +45,7 @@ class Llm(LlmLabels):
     """Trains a Hugging Face language model, reward model or classifier on chat, prompt or text records."""
 
     hpcddp_fused_optimizer = True
+    hpcddp_compiles_on = ("cuda",)
 
     def prepare(self) -> None:
         """Downloads the model, fills the cache of tokens, and says how the data was understood."""
