@@ -1,5 +1,7 @@
 """`--objective reward` and `classify` in one process, against transformers' own classes on each record alone."""
 
+import json
+import sys
 from pathlib import Path
 
 import h5py
@@ -8,9 +10,14 @@ import torch
 import transformers
 
 from hpcddp.cli import main
-from tests.launching import metrics_of, result_of
-from tests.llm import scoring
+from hpcddp.errors import UsageError
+from hpcddp.workloads.llm import Llm, pooling
+from tests.launching import metrics_of, mpirun, result_of, run
+from tests.llm import scoring, tiny
+from tests.llm.preferences import CHAT_PAIRS, TEXT_PAIRS
+from tests.llm.running import refusal, training
 from tests.llm.scoring import CLASSES, NAMES, NUMBERS, PAIRS, STOCK, TWO_TEXTS, save_base, scores_of, train_plainly
+from tests.ranks.test_reference_modules import unasked  # noqa: F401
 
 
 def train(base, records, more="", out="run", **data):
@@ -97,3 +104,164 @@ def test_lora_trains_the_head_too_and_exports_both_ways(family, records, lora):
         train(base, records, f"{start} --log-interval 1", out=f"next{number}", context=context)
         assert metrics_of(f"next{number}")[0]["loss"] == pytest.approx(loss, abs=1e-5)
         assert not result_of(Path(f"next{number}"))["warnings"]
+
+
+@pytest.mark.parametrize(
+    ("pairs", "padding"),
+    [(TEXT_PAIRS, None), (TEXT_PAIRS, "<|call|>"), (CHAT_PAIRS, None)],
+    ids=["text", "pad", "chat"],
+)
+def test_a_reward_model_trains_as_trls_and_its_export_reads_the_same_token(pairs, padding):
+    import datasets
+    import trl
+
+    base, tokenizer = save_base("base", "llama"), tiny.make_tokenizer()
+    tokenizer.pad_token = padding
+    tokenizer.save_pretrained(base)
+    train(base, pairs, context=128)
+    torch.manual_seed(3)
+    model = STOCK.from_pretrained(base, num_labels=1, dtype=torch.float32)
+    settings = {"max_steps": 2, "per_device_train_batch_size": len(pairs), "lr_scheduler_type": "constant"}
+    plain = {"bf16": False, "use_cpu": True, "report_to": [], "save_strategy": "no", "max_grad_norm": 0}
+    trl.RewardTrainer(
+        model,
+        trl.RewardConfig("trl", **settings, **plain),
+        train_dataset=datasets.Dataset.from_list(pairs),
+        processing_class=tokenizer,
+        optimizers=(torch.optim.SGD(model.parameters(), 0.01), None),
+    ).train()
+    scoring.assert_same_weights(export(), model)
+    exported, tokenizer = STOCK.from_pretrained("export"), transformers.AutoTokenizer.from_pretrained("export")
+    encode = tokenizer.apply_chat_template if pairs is CHAT_PAIRS else tokenizer
+    batch = encode([pair["prompt"] + pair["chosen"] for pair in pairs], padding=True, return_tensors="pt")
+    assert exported(**batch).logits[:, 0].tolist() == pytest.approx(predictions()["outputs/chosen"], abs=1e-5)
+
+
+def test_a_killed_run_goes_on_under_another_layout():
+    Path("dying.py").write_text(
+        "import os, signal, sys\n"
+        "from hpcddp.cli import main\n"
+        "from hpcddp.training.trainer import Trainer\n"
+        "step = Trainer.take_step\n"
+        "def dying(*all, **named):\n"
+        "    if os.path.exists('run/checkpoints/step-00000001/manifest.json'):\n"
+        "        os.kill(os.getpid(), signal.SIGKILL)\n"
+        "    return step(*all, **named)\n"
+        "Trainer.take_step = dying\n"
+        "main(sys.argv[1:])\n"
+    )
+    base = save_base("base", "distilbert")
+    flags = scoring.flags(base, scoring.write_data(CLASSES, "."), CLASSES)
+    words = f"{flags} --steps 5 --checkpoint-every 1 --backend cpu --out run".split()
+    assert run([*mpirun(2), sys.executable, "dying.py", *words, "--tensor-parallel", "2"]).status != 0
+    assert Path("run/checkpoints/step-00000001").exists() and not Path("run/model.h5").exists()
+    assert main([*words, "--resume", "--tensor-parallel", "1"]) == 0
+    scoring.assert_same_weights(export(), train_plainly(base, CLASSES, 5)[0])
+
+
+@pytest.mark.parametrize(
+    ("spelling", "exported"),
+    [
+        (str.lower, "SO-SO GOOD BAD"),
+        (["SO-SO", "GOOD", "BAD"].index, "SO-SO GOOD BAD"),
+        ("{}!".format, "BAD! GOOD! SO-SO!"),
+    ],
+    ids=["case", "numbers", "others"],
+)
+def test_a_classifier_is_tuned_further_in_the_order_of_its_own_labels(spelling, exported):
+    base = save_base("base", "bert", STOCK, id2label=dict(enumerate(["SO-SO", "GOOD", "BAD"])))
+    train(base, [record | {"label": spelling(record["label"].upper())} for record in CLASSES])
+    names = exported.lower().replace("!", "").split()
+    scoring.assert_same_weights(export(), train_plainly(base, CLASSES, 2, names=names)[0])
+    assert list(json.loads(Path("export/config.json").read_text())["id2label"].values()) == exported.split()
+
+
+def test_a_classifier_with_other_labels_gets_a_new_last_layer_also_under_lora():
+    base = save_base("base", "roberta", STOCK, num_labels=5)
+    train(base, NUMBERS, "--lora-rank 2")
+    merged, tokenizer = STOCK.from_pretrained(export("--merge")), transformers.AutoTokenizer.from_pretrained(base)
+    assert scores_of(merged, tokenizer, NUMBERS[:9]).detach() == pytest.approx(
+        predictions()["outputs/logits"], abs=1e-5
+    )
+
+
+@pytest.mark.parametrize("lora", ["", "--lora-rank 2 --add-tokens <new>"], ids=["whole", "lora"])
+def test_a_reward_model_starts_from_a_tuned_language_model(base, lora):
+    assert main(training(base, *lora.split(), "--out", "tuned")) == 0
+    train(base, PAIRS, f"--init-from tuned {lora}", context=64)
+    assert not result_of(Path("run"))["warnings"]
+    merge = ["--merge"] * bool(lora)
+    found, start = (
+        STOCK.from_pretrained(export(*merge)),
+        STOCK.from_pretrained(export(*merge, run="tuned", out="start")),
+    )
+    first = STOCK.from_pretrained(base, dtype=torch.float32)
+    gaps = [
+        (each.model.layers[1].mlp.up_proj.weight - start.model.layers[1].mlp.up_proj.weight).norm()
+        for each in (found, first)
+    ]
+    assert gaps[0] < gaps[1] / 2
+
+
+def test_an_encoders_tokens_are_its_tokenizers_even_where_they_are_cut_or_unknown():
+    base, long = save_base("base", "bert"), "the quick fox " * 9
+    texts = [[long], ["a ☃ dog"], [long, "a dog"], ["dog [SEP] fox"], ["a [SEP] fox", long]]
+    records = [dict(zip(("text", "text_pair"), each), labels=number % 2) for number, each in enumerate(texts)]
+    llm = Llm(base, tiny.write_lines(records), context=12, holdout=0, pack=False, objective="classify")
+    for (inputs, target), each in zip(llm.dataset(), texts, strict=True):
+        wanted, own = llm.tokenizer(*each, truncation=True, max_length=12), target["sequence"] == 0
+        assert all(inputs[name][own].tolist() == wanted[name] for name in ("input_ids", "token_type_ids"))
+    assert "parts of 1 record: the tokenizer has no token for them" in llm.hpcddp_data_verdict[1]
+
+
+def test_predictions_give_each_records_number_though_some_are_left_out():
+    base = save_base("base", "distilbert")
+    train(base, CLASSES)
+    other = tiny.write_lines([CLASSES[3], {"text": "dog", "label": "bad", "weight": 0}, CLASSES[4]], "other.jsonl")
+    assert predictions("--eval-data", other)["records"].tolist() == [0, 2]
+    other = tiny.write_lines([{"text": "dog", "label": "fine"}], "other.jsonl")
+    assert "have the label fine" in refusal("evaluate", "run", "--backend", "cpu", "--eval-data", other)
+
+
+def test_a_data_sets_own_class_names_keep_their_numbers():
+    import datasets
+
+    base, names = save_base("base", "distilbert"), ["world", "sports", "business"]
+    features = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=names))
+    for name, labels in (("data.parquet", [1, 0]), ("test.parquet", [-1, -1])):
+        datasets.Dataset.from_dict({"text": ["fox", "dog"], "label": labels}, features).to_parquet(name)
+    llm = Llm(base, "data.parquet", holdout=0, objective="classify")
+    assert llm.scorer.labels == names
+    assert [token for token in llm.dataset()[0][1]["tokens"].tolist() if token >= 0] == [1, 0]
+    with pytest.raises(UsageError, match="label is -1, which stands for none"):
+        Llm(base, "test.parquet", objective="classify").prepare()
+
+
+@pytest.mark.parametrize(
+    ("family", "records", "options", "message"),
+    [
+        ("distilbert", CLASSES, {"objective": "sft"}, "is an encoder.*use --objective classify or reward"),
+        ("bert", PAIRS, {"objective": "dpo"}, "is an encoder.*use --objective classify or reward"),
+        ("roberta", CLASSES, {"context": 33}, "more than the 32 positions"),
+        ("deberta-v2", CLASSES, {}, "records cannot be packed.*add --no-pack"),
+        ("bert", CLASSES[:1] * 3, {}, "every record of data.jsonl has the label bad"),
+        ("cohere2", CLASSES, {}, "no class for sequence classification"),
+    ],
+)
+def test_refusals(family, records, options, message):
+    with pytest.raises(UsageError, match=message):
+        Llm(save_base("base", family), tiny.write_lines(records), **{"objective": "classify"} | options).prepare()
+
+
+def test_the_trial_finds_records_that_see_each_other(monkeypatch):
+    monkeypatch.setattr(pooling, "as_added_mask", lambda hidden: torch.zeros(hidden.shape).unsqueeze(1))
+    with pytest.raises(UsageError, match="scores depend on what else is in the row"):
+        Llm(save_base("base", "bert"), tiny.write_lines(CLASSES), objective="classify").prepare()
+
+
+@pytest.mark.parametrize(("family", "records"), [("llama", PAIRS), ("llama", CLASSES), ("bert", TWO_TEXTS)])
+def test_the_modules_are_compared_as_on_an_accelerator(family, records, unasked):  # noqa: F811
+    dropout = {"hidden_dropout_prob": 0.1} if family == "bert" else {}
+    train(save_base("base", family, **dropout), records, context=32)
+    result = result_of(Path("run"))
+    assert result["checks"]["reference"]["status"] == "passed" and not result["warnings"]
