@@ -1,4 +1,4 @@
-"""A Llama whose weights outweigh its activations, and each rank's memory while `train` fine-tunes it."""
+"""A Llama or a mixture of experts whose weights outweigh its activations, and each rank's memory in training."""
 
 import ctypes
 import gc
@@ -18,9 +18,13 @@ SIZES = {
     "tiny": {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2},
     "150M": {"vocab_size": 16000, "hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 10},
 }
+EXPERTS = {
+    "tiny": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    "150M": {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 256, "num_hidden_layers": 4},
+}
 
 
-def write(folder):
+def write(folder, mixture=False):
     """Random models in bfloat16, as published ones are, and tokens. Gives `train`'s options for each model."""
     import torch
     import transformers
@@ -28,7 +32,8 @@ def write(folder):
     transformers.utils.logging.disable_progress_bar()
     np.save(folder / "tokens.npy", np.random.default_rng(0).integers(256, size=4096, dtype=np.uint16))
     for name, sizes in SIZES.items():
-        config = transformers.LlamaConfig(**sizes, **HEADS)
+        family, experts = ("qwen3_moe", EXPERTS[name]) if mixture else ("llama", {})
+        config = transformers.AutoConfig.for_model(family, **sizes | HEADS | experts)
         transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder / name)
     options = "--workload llm --data tokens.npy --context 64 --global-batch-size 2 --optimizer adamw --steps 3"
     return [[*options.split(), "--base-model", name] for name in SIZES]

@@ -21,7 +21,7 @@ def main():
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)} (default: all)")
     parser.add_argument("--small", action="store_true", help="run tiny models on the CPU, to show that this works")
     parser.add_argument(
-        "--folder", type=Path, default=ROOT / "build/bench-gpu", help="for models and logs, about 20 GB"
+        "--folder", type=Path, default=ROOT / "build/bench-gpu", help="for models and logs, about 35 GB"
     )
     args = parser.parse_args()
     if unknown := [name for name in args.parts if name not in PARTS]:

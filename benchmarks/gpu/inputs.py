@@ -17,7 +17,12 @@ SHAPES = {
     "1b": _LLAMA_3
     | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True},
     "8b": _LLAMA_3 | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
+    # Qwen3-30B-A3B with a quarter of its layers, which is 8B parameters.
+    "experts": {"vocab_size": 151936, "hidden_size": 2048, "num_hidden_layers": 12, "head_dim": 128}
+    | {"num_attention_heads": 32, "num_key_value_heads": 4, "norm_topk_prob": True}
+    | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
 }
+SHAPES["small-experts"] = SHAPES["small"] | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 _SPECIAL = ("<s>", "</s>", "<pad>")
 _RECORDS, _HELD_OUT = 1200, 32
 
@@ -52,7 +57,8 @@ def write_pairs(path, records):
 
 
 def write_inputs(work):
-    config = transformers.LlamaConfig(
+    family = transformers.Qwen3MoeConfig if work.shape.endswith("experts") else transformers.LlamaConfig
+    config = family(
         **SHAPES[work.shape], max_position_embeddings=131072, bos_token_id=0, eos_token_id=1, pad_token_id=2
     )
     torch.manual_seed(SEED)

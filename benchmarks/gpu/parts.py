@@ -13,6 +13,7 @@ from tests.launching import ROOT
 
 _PEER = "TRL with Liger"
 _1B, _8B = "Llama 3.2 1B's shape, all weights", "Llama 3.1 8B's shape, LoRA"
+_EXPERTS = "Qwen3-30B-A3B's shape with 12 layers, LoRA"
 _LORA = {"shape": "8b", "rows": 2, "lora_rank": 16}
 _NO_CHECKPOINT = ("--checkpoint-every", "off")
 # The hardware suite is cut in two, so that each half fits in a part.
@@ -51,14 +52,14 @@ def _speed(measure, ours, target):
     show(f"{measure}: thousands of tokens a second", "", target, _one(ours.rate / 1000), "; ".join(detail))
 
 
-def beside_peer(bench, measure, absolute, **settings):
+def beside_peer(bench, measure, absolute, relative="≥ 1.3", **settings):
     """hpcddp has its default checks, and writes its run's folder."""
     work = bench.work(steps=40, warm_up=10, **settings)
     ours = bench.ours(work, *_NO_CHECKPOINT)
     _speed(measure, ours, absolute)
     theirs = bench.fastest_peer(work)
     detail = f"{ours.rate:,.0f} against {theirs.rate:,.0f} ({theirs.name}){_learned_alike(measure, ours, theirs)}"
-    show(f"{measure}: tokens a second", _PEER, "≥ 1.3" if absolute else "", _one(ours.rate / theirs.rate), detail)
+    show(f"{measure}: tokens a second", _PEER, relative, _one(ours.rate / theirs.rate), detail)
     detail = f"{ours.peak / 2**30:.1f} GiB against {theirs.peak / 2**30:.1f}"
     show(f"{measure}: peak memory", _PEER, "≤ 1", _one(ours.peak / theirs.peak), detail)
 
@@ -127,7 +128,10 @@ PARTS = {
     "card": card,
     "1b": partial(beside_peer, measure=_1B, absolute="≥ 65", shape="1b", rows=8),
     "8b": partial(beside_peer, measure=_8B, absolute="≥ 18", **_LORA),
-    "8b-recomputed": partial(beside_peer, measure=f"{_8B}, recomputed", absolute="", recompute=True, **_LORA),
+    "8b-recomputed": partial(
+        beside_peer, measure=f"{_8B}, recomputed", absolute="", relative="", recompute=True, **_LORA
+    ),
+    "experts": partial(beside_peer, measure=_EXPERTS, absolute="", **_LORA | {"shape": "experts"}),
     "fp8": fp8,
     "dpo": dpo,
     "checks": checks,

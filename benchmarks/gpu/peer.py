@@ -1,7 +1,8 @@
 """Runs TRL's SFTTrainer on the work, under the clock. The second argument names its attention.
 
 It gets Liger's kernels, fused AdamW, ready tokens in rows of one shape, and no logging or files. As is usual, it trains
-fp32 weights with bf16 products, or fp32 adapters on bf16 weights.
+fp32 weights with bf16 products, or fp32 adapters on bf16 weights, whose experts transformers computes by grouped
+products.
 """
 
 import itertools
@@ -53,7 +54,11 @@ def make_trainer(work, attention):
     )
     lora = None
     if work.lora_rank:
-        lora = peft.LoraConfig(r=work.lora_rank, lora_alpha=2 * work.lora_rank, target_modules="all-linear")
+        targets = {"target_modules": "all-linear"}
+        if work.shape.endswith("experts"):  # all-linear would add the routers, and double one rank
+            targets = {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]}
+            targets["target_parameters"] = ["experts.gate_up_proj", "experts.down_proj"]
+        lora = peft.LoraConfig(r=work.lora_rank, lora_alpha=2 * work.lora_rank, **targets)
     tokenizer = transformers.AutoTokenizer.from_pretrained(work.path("model"))
     dataset = datasets.Dataset.from_dict(columns)
     return trl.SFTTrainer(model, config, train_dataset=dataset, processing_class=tokenizer, peft_config=lora)

@@ -68,7 +68,8 @@ class Bench:
         work = Work(str(self.folder / shape), shape, self.device, 2048, rows, steps, warm_up, **more)
         if self.small:
             sizes = {"context": 64, "rows": 2, "steps": min(steps, 12), "warm_up": min(warm_up, 2)}
-            work = replace(work, folder=str(self.folder / "small"), shape="small", **sizes)
+            shape = "small-experts" if shape == "experts" else "small"
+            work = replace(work, folder=str(self.folder / shape), shape=shape, **sizes)
         if not work.path("rows.json").exists():
             self.run("inputs", "-m", "benchmarks.gpu.inputs", json.dumps(asdict(work)))
         return work

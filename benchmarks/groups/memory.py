@@ -39,14 +39,22 @@ def memory(scratch):
 
 
 def tensor_memory(scratch):
+    _split_four_ways(scratch, "150M Llama", mixture=False)
+
+
+def expert_memory(scratch):
+    _split_four_ways(scratch, "150M Qwen3-MoE", mixture=True)
+
+
+def _split_four_ways(scratch, model, mixture):
     from benchmarks import llama
 
-    warm_up, options = llama.write(scratch)
+    warm_up, options = llama.write(scratch, mixture)
     alone, split = (
         max(inside(scratch, mpirun(ranks), json.dumps([warm_up + layout, options + layout]), module="llama"))
         for ranks, layout in ((1, []), (4, ["--tensor-parallel", "4"]))
     )
-    name, layout = "Peak memory, 150M Llama, `--tensor-parallel 4`", "--strategy ddp --tensor-parallel 4".split()
+    name, layout = f"Peak memory, {model}, `--tensor-parallel 4`", "--strategy ddp --tensor-parallel 4".split()
     show(name, "one process", "≤ 0.35", ratio([split], [alone]), f"{split / 1e6:,.0f} MB against {alone / 1e6:,.0f}")
     done = run([*HPCDDP, "plan", "--instance", "cpu", "--ranks", 4, *options, *layout], scratch, timeout=300)
     planned = parse_size(re.search(r"(\S+ \S+)  --strategy", done.output)[1])

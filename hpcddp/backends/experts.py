@@ -51,6 +51,8 @@ class GroupedMm(ExpertKernel):
     name = "grouped_mm"
 
     def why_unsuited(self, demand: ExpertsDemand) -> str | None:
+        if demand.dtype == torch.float64:
+            return "it has no float64"
         if demand.compiled and demand.dtype != torch.bfloat16:
             return "torch compiles it only in bfloat16"
         multiple = 16 // demand.dtype.itemsize

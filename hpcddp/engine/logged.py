@@ -1,6 +1,5 @@
 """What a training step has to report: its losses, their parts, and each optimizer's norm and rate."""
 
-from collections import defaultdict
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,6 +15,13 @@ if TYPE_CHECKING:
 
 Number = Tensor | float
 Sums = dict[str, tuple[Number, Number]]  # each a sum and its count
+
+
+class Largest(NamedTuple):
+    """A table of sums with one count. Of its sum over the global batch, the largest entry is logged."""
+
+    totals: Tensor
+    of: Tensor
 
 
 def logged_values(value: Any, rows: int) -> Sums:
@@ -37,7 +43,9 @@ def as_sums(values: Mapping[str, Any], rows: int, whose: str) -> Sums:
 
     sums: Sums = {}
     for name, part in values.items():
-        if isinstance(part, tuple | list) and len(part) == 2:
+        if isinstance(part, Largest):
+            sums[str(name)] = part.totals, part.of
+        elif isinstance(part, tuple | list) and len(part) == 2:
             sums[str(name)] = number(name, part[0]), number(name, part[1])
         elif part is not None:
             sums[str(name)] = number(name, part) * rows, rows
@@ -87,9 +95,11 @@ class StepLog:
 
 def _global_means(model: ParallelModel, sums: Sums) -> dict[str, float]:
     """Ranks need not all have each name: only a pipeline's last stage has any."""
-    own = {name: [float(part.cpu() if isinstance(part, Tensor) else part) for part in sums[name]] for name in sums}
-    totals = defaultdict[str, np.ndarray](lambda: np.zeros(2))
+    own = {
+        name: tuple(np.asarray(part.cpu() if isinstance(part, Tensor) else part, float) for part in pair)
+        for name, pair in sums.items()
+    }
+    totals: dict[str, Any] = {}
     for theirs in model.channel.allgather(own if model.mesh.index("tensor") == 0 else {}):
-        for name, pair in theirs.items():
-            totals[name] += pair
-    return {name: float(total / (count or 1)) for name, (total, count) in totals.items()}
+        add_sums(totals, theirs)
+    return {name: float(total.max() / (count or 1)) for name, (total, count) in totals.items()}

@@ -46,6 +46,7 @@ class BaseModel:
     lora: dict[str, Any] | None = None  # the adapters' places and scale, as peft's configuration has them
     scorer: dict[str, Any] | None = None  # the labels and the padding token of a classifier or a reward model
     text_only: bool = False  # the run holds none of the model's towers for images or sound
+    router_loss: float | None = None  # its coefficient, where the run trains with one
     weights: dict[str, Reference] = field(default_factory=dict)
     changed: list[str] = field(default_factory=list)  # frozen weights that no longer equal the base model's
 

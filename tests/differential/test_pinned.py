@@ -67,6 +67,7 @@ CASES = [
     pinned("sparse_embedding_tied_to_dense", "by_module", PIPELINE),
     pinned("clamped_in_forward", "", TENSOR),
     pinned("borrowed_weight", "", TENSOR),
+    pinned("mixture_of_experts", "by_module recompute clip", TENSOR, FSDP),
     pinned("added_to_the_optimizer_later", "evaluate predict", ZERO1),
     pinned("called_with_other_weights", "", FSDP, refused=True),
     pinned("block_entered_without_a_call", "", Layout("fsdp", stages=2), refused=True),

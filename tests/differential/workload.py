@@ -92,7 +92,7 @@ class Generated:
         return optimizer
 
     def tensor_plan(self, model):
-        styles = {"widen": "colwise", "narrow": "rowwise"}
+        styles = {"widen": "colwise", "narrow": "rowwise", "experts": "experts"}
         names = {path: path.rpartition(".")[2] for path, _ in model.named_modules()}
         return {path: styles[name] for path, name in names.items() if name in styles}
 

@@ -4,10 +4,12 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from hpcddp.parallel.experts import ExpertsForward, find_experts
 from hpcddp.training import metrics
 from hpcddp.workloads.llm import Llm
 from tests.launching import metrics_of
 from tests.llm import tiny
+from tests.llm.routed import MIXTURES
 from tests.llm.running import train
 
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
@@ -18,8 +20,8 @@ def counted_by_torch(llm, window):
     model, rows, total = llm.model(), llm.dataset(), 0
     model.enable_input_require_grads()
     model.set_attn_implementation("eager")
-    if hasattr(model.config, "num_local_experts"):
-        model.set_experts_implementation("eager")
+    for experts in find_experts(model).values():  # peft's own code would update every expert, chosen or not
+        ExpertsForward.of(experts)
     for tokens, trained in (record for index in range(len(rows)) for record in rows.records(index)):
         with FlopCounterMode(display=False) as counter:
             hidden = model.get_decoder()(input_ids=torch.from_numpy(tokens)[None]).last_hidden_state[0, :-1]
@@ -40,6 +42,8 @@ def counted_by_torch(llm, window):
         ("llama", {}, {"lora_rank": 4}),
         ("mistral", {"sliding_window": 4}, {}),
         ("mixtral", EXPERTS, {}),
+        ("mixtral", EXPERTS, {"lora_rank": 8}),
+        ("gemma4_text", MIXTURES["gemma4_text"] | {"sliding_window": 64}, {}),
     ],
 )
 def test_the_count_is_that_of_the_products_that_each_record_needs(family, settings, fields):

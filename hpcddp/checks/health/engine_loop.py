@@ -7,6 +7,7 @@ from torch.optim import Optimizer
 
 from hpcddp.checks.health.batches import PASSES, Pass, Passes, digest_inputs, rows_differ
 from hpcddp.checks.health.loop import Loop
+from hpcddp.checks.health.routers import RouterLoads
 from hpcddp.engine.engine import Engine
 
 
@@ -14,6 +15,8 @@ class EngineLoop(Loop):
     def __init__(self, engine: Engine) -> None:
         super().__init__()
         self._engine, self._passes = engine, Passes("the model")
+        self._routers = RouterLoads(engine)
+        self.observers.append(self._routers.observe)
 
     def models(self) -> list[tuple[str, nn.Module]]:
         return [("", self._engine.model)]
@@ -28,6 +31,7 @@ class EngineLoop(Loop):
         return [self._passes]
 
     def note_batch(self) -> None:
+        self._routers.note_batch()
         if len(self._passes.seen) < PASSES and self._engine.data_size > 1:
             batch = self._engine.batch.microbatches
             self._passes.seen.append(Pass(digest_inputs(batch), whole_batch=rows_differ(batch)))

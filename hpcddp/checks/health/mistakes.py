@@ -41,6 +41,11 @@ CAUSES = {
         "can make it, so they now train apart.",
         "Tie them again after that call, and before wrapping the model and building the optimizer.",
     ),
+    "router_collapsed": (
+        "A router sends nearly every token to the same experts, so the others in its layer hardly learn.",
+        "Lower the learning rate, or raise the router's balance loss, which for llm is --router-loss. If the model was "
+        "so from the start, look at the router's weights in the base model.",
+    ),
     "gradient_outlier": (
         "A gradient far out of line, which the reduction gave to every rank. The evidence is ambiguous: a device that "
         "miscalculated, or corrupt or unscaled data there.",

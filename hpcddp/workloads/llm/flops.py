@@ -10,6 +10,7 @@ import numpy as np
 from torch import nn
 
 from hpcddp.data.packing import Rows
+from hpcddp.parallel.routers import find_routers
 from hpcddp.workloads.llm.heads import is_encoder, scores_text
 
 _SAMPLED_ROWS = 512
@@ -20,8 +21,8 @@ def flops_per_row(model: Any, rows: Rows) -> float:
     config = model.config.get_text_config()
     head = nn.Identity() if scores_text(model.config) else model.get_output_embeddings()  # a score costs too little
     in_head = set(head.modules())
-    per_token = _products(config, (layer for layer in model.get_decoder().modules() if layer not in in_head))
-    per_target = _products(config, head.modules())
+    per_token = _products((layer for layer in model.get_decoder().modules() if layer not in in_head), _active(model))
+    per_target = _products(head.modules(), {})
     indices = np.unique(np.linspace(0, len(rows) - 1, _SAMPLED_ROWS).round().astype(int))
     records = [record for index in indices for record in rows.records(index)]
     lengths = np.array([len(tokens) for tokens, _ in records], float)
@@ -29,17 +30,27 @@ def flops_per_row(model: Any, rows: Rows) -> float:
     return float(per_token * lengths.sum() + per_target * targets + _attention(config, lengths)) / len(indices)
 
 
-def _products(config: Any, layers: Iterable[nn.Module]) -> float:
+def _active(model: nn.Module) -> dict[nn.Module, float]:
+    """For the modules that hold routed experts or their adapters, the share of the weights that one token meets."""
+    picks = next((router.picks for router in find_routers(model)), None)
+    shares = {}
+    for path, module in model.named_modules() if picks else ():
+        base = module.get_base_layer() if hasattr(type(module), "get_base_layer") else module  # type: ignore[operator]
+        stacks = [weight for weight in base.parameters(recurse=False) if weight.dim() == 3]
+        if stacks and type(base).__name__.endswith("Experts") and "shared" not in path:
+            shares |= dict.fromkeys(module.modules(), min(1.0, (picks or 0) / len(stacks[0])))
+    return shares
+
+
+def _products(layers: Iterable[nn.Module], active: dict[nn.Module, float]) -> float:
     """For one token: a weight costs 2 forward, 2 for the input's gradient, and 2 for its own unless it is frozen."""
     total = 0.0
     for layer in layers:
         if isinstance(layer, nn.Embedding):  # a look-up is no product
             continue
-        for weight in (weight for weight in layer.parameters(recurse=False) if weight.dim() > 1):
-            used = float(weight.numel())
-            if weight.dim() == 3 and type(layer).__name__.endswith("Experts"):
-                used *= getattr(config, "num_experts_per_tok", len(weight)) / len(weight)
-            total += used * (6 if weight.requires_grad else 4)
+        for name, weight in layer.named_parameters(recurse=False):
+            if weight.dim() > 1 and not name.endswith("bias"):
+                total += weight.numel() * active.get(layer, 1.0) * (6 if weight.requires_grad else 4)
     return total
 
 

@@ -122,6 +122,8 @@ class Repository:
                 raise UsageError(f"{self.name} with {attention} attention: {cause}; use --attention eager.") from None
         for part in (config, config.get_text_config()):
             part.use_cache = False
+            if getattr(part, "output_router_logits", False):  # which asks for one router loss over the whole batch
+                part.output_router_logits = False
             vars(part).pop("quantization_config", None)  # the weights are widened as they are read
         return config
 
