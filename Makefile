@@ -45,7 +45,7 @@ run: setup
 
 # Most of a launch is one rank waiting for another, so a suite runs as parts side by side. A rank that waits must then
 # give its core away.
-test test-thorough test-differential: export OMPI_MCA_mpi_yield_when_idle := 1
+test test-thorough test-differential test-families: export OMPI_MCA_mpi_yield_when_idle := 1
 SIDE_BY_SIDE = $(MAKE) --no-print-directory --jobs --output-sync part-three-ranks part-other-ranks part-jobs
 three-ranks := tests/ranks tests/differential -k ranks3
 other-ranks := tests/ranks tests/differential -k 'not ranks3'
@@ -115,7 +115,9 @@ test-readme: $(VENV)/.ready-llm
 	$(PYTEST) -m thorough tests/readme $(ARGS)
 
 test-families: $(VENV)/.ready-llm
-	mpiexec -n 4 $(BIN)/python -m tests.llm.sweep $(or $(ARGS),--page docs/families.md)
+	results=$$(mktemp -d)/families.json && sweep="$(BIN)/python -m tests.llm.sweep --results $$results" \
+	&& mpiexec -n 4 $$sweep popular \
+	&& mpiexec -n 2 $$sweep others --layouts fsdp,tensor2,sequence,stages --page docs/families.md
 
 test-integrations: $(VENV)/.ready-integrations
 	$(call ensure-program,ip,iproute2)

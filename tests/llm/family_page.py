@@ -16,28 +16,34 @@ For each cell, a tiny checkpoint was saved in its published class and trained fo
 record by record. "refused" means that `train` stops with a message before its first update. A family that is not packed
 needs `--no-pack`. Other sizes and other families may work too, since each run tries its own model first.
 """
+_OTHERS = """\
+## Other families
+
+These ran on two ranks. Another {count} are left out, because the test cannot make them so small or because they draw
+random numbers in training.
+"""
 
 
 def page(table, layouts):
-    """`table` has each family's outcomes by the name of the layout, and none for a family that was not built."""
-    rows = {family: _cells(outcomes, layouts) for family, outcomes in table.items() if outcomes}
-    alike = {}
-    for family, cells in rows.items():
-        alike.setdefault(cells, []).extend([family] * (family not in POPULAR))
-    popular = [(family, *cells) for family, cells in rows.items() if family in POPULAR]
-    others = [(", ".join(members), *cells) for cells, members in sorted(alike.items(), reverse=True) if members]
-    parts = [_INTRODUCTION.format(version=transformers.__version__), _table(popular, layouts)]
-    parts += ["## Other families\n", _table(others, layouts)] if others else []
-    if missing := [family for family, outcomes in table.items() if not outcomes]:
-        parts.append(f"Another {len(missing)} were not tried, as they could not be made so small or train at random.\n")
+    """`table` has each family's (verdict, detail, packed) by the name of the layout, and none if it was not built."""
+    tried = {family: outcomes for family, outcomes in sorted(table.items()) if outcomes}
+    popular = {family: tried[family] for family in POPULAR if family in tried}
+    parts = [_INTRODUCTION.format(version=transformers.__version__), _table(popular, layouts, together=False)]
+    if others := {family: outcomes for family, outcomes in tried.items() if family not in POPULAR}:
+        parts += [_OTHERS.format(count=len(table) - len(tried)), _table(others, layouts, together=True)]
     return "\n".join(parts)
 
 
-def _cells(outcomes, layouts):
-    packed = all(outcome.packed for outcome in outcomes.values())
-    return "yes" if packed else "no", *(_CELLS[outcomes[name].verdict] for name in layouts)
-
-
-def _table(rows, layouts):
-    header = ["Family", "Packed", *(f"`{flags}`" for flags in layouts.values())]
+def _table(families, layouts, together):
+    """With `together`, families whose results are alike share a row."""
+    columns = [name for name in layouts if all(name in outcomes for outcomes in families.values())]
+    members = {}
+    for family, outcomes in families.items():
+        packed = "yes" if all(packed for _, _, packed in outcomes.values()) else "no"
+        cells = packed, *(_CELLS[outcomes[name][0]] for name in columns)
+        members.setdefault((cells, together or family), []).append(family)
+    rows = [(", ".join(names), *cells) for (cells, _), names in members.items()]
+    if together:
+        rows.sort(key=lambda row: row[1:], reverse=True)
+    header = ["Family", "Packed", *(f"`{layouts[name]}`" for name in columns)]
     return "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows])

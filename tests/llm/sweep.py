@@ -1,16 +1,17 @@
 """Trains a tiny checkpoint of each family on each layout, and compares its export with plain transformers.
 
-mpiexec -n 4 python -m tests.llm.sweep [FAMILY ...] [--layouts fsdp,tensor2] [--page docs/families.md]
+mpiexec -n 4 python -m tests.llm.sweep [popular | others | FAMILY ...] [--layouts fsdp,tensor2]
 """
 
 import argparse
 import io
+import json
 import os
 import sys
 import tempfile
 import warnings
 from contextlib import redirect_stderr, redirect_stdout
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -76,15 +77,18 @@ def train_plainly(base, data, packed):
     return model.state_dict()
 
 
-def compare(job, folder, family, layout, **changes):
-    """Every rank must call it, with the same folder. A family's checkpoint is saved there once."""
+def compare(job, folder, family, layout, plain=None, **changes):
+    """Every rank must call it, with the same folder. A family's checkpoint is saved there unless it is there already.
+
+    `plain` is the checkpoint that transformers starts from, if that is another.
+    """
     base, data = folder / family, folder / "data.jsonl"
-    job.channel.on_root(lambda: base.exists() or (save_published(base, family, **changes), write_lines(RECORDS, data)))
+    job.channel.on_root(lambda: (base.exists() or save_published(base, family, **changes), write_lines(RECORDS, data)))
     for packed in (True, False):
         run = Path(job.channel.on_root(lambda: tempfile.mkdtemp(dir=folder))) / "run"
         words = f"--workload llm --base-model {base} --data {data} --context {CONTEXT} --holdout 0 --backend cpu "
         words += f"--steps {STEPS} --global-batch-size {BATCH} --lr {RATE} --momentum 0.9 --clip-norm {CLIP} "
-        words += f"--schedule constant --out {run} {layout} {'' if packed else '--no-pack'}"
+        words += f"--schedule constant --checkpoint-every off --out {run} {layout} {'' if packed else '--no-pack'}"
         with redirect_stderr(io.StringIO()) as printed, redirect_stdout(printed):
             try:
                 status = main(words.split())
@@ -96,7 +100,7 @@ def compare(job, folder, family, layout, **changes):
     if status:
         message = log.partition("hpcddp: error: ")[2].strip() or log[-1500:]
         return Outcome("refused" if status == 2 else "WRONG", message.replace(f"{folder}/", ""), packed, log)
-    verdict, detail = job.channel.on_root(lambda: _judge(run, str(base), str(data), packed))
+    verdict, detail = job.channel.on_root(lambda: _judge(run, str(plain or base), str(data), packed))
     return Outcome(verdict, detail, packed, log)
 
 
@@ -112,12 +116,12 @@ def _judge(run, base, data, packed):
     return "matches" if gap < TOLERANCE and classes[0] == classes[1] else "WRONG", f"{gap:.1e} in {key}"
 
 
-def all_families():
-    """The popular ones, and every other that ships a tensor plan, or whose text model does."""
+def other_families():
+    """Each that ships a tensor plan or has a tower, and is not popular."""
     names = {**modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, **modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES}
     configs = {name: transformers.CONFIG_MAPPING[name] for name in sorted(names) if name in transformers.CONFIG_MAPPING}
-    others = [name for name, kind in configs.items() if kind.base_model_tp_plan or "text_config" in kind.sub_configs]
-    return list(dict.fromkeys([*POPULAR, *others]))
+    known = [name for name, kind in configs.items() if kind.base_model_tp_plan or "text_config" in kind.sub_configs]
+    return [name for name in known if name not in POPULAR]
 
 
 def _can_judge(folder, family):
@@ -132,31 +136,44 @@ def _can_judge(folder, family):
     return torch.equal(before, torch.get_rng_state())
 
 
-def sweep(families, layouts, page_path):
-    job, table = join_job(Options()), {}
+def sweep(families, layouts, results):
+    """Adds to the `results` of earlier launches, so that one which was cut short can be taken up again."""
+    job, table = join_job(Options()), json.loads(results.read_text()) if results and results.exists() else {}
+
+    def note(family, name, outcome):
+        table[family] |= {name: outcome[:3]} if name else {}
+        if results and job.rank == 0:
+            results.write_text(json.dumps(table, indent=1))
+
     with tempfile.TemporaryDirectory() as own:
         folder = Path(job.channel.broadcast(own))
         os.environ["HPCDDP_CACHE"], os.fsync = str(folder / "cache"), lambda descriptor: None
-        job.channel.on_root(lambda: write_lines(RECORDS, folder / "data.jsonl"))
-        for family in families:
+        for family in [family for family in families if family not in table]:
             table[family] = {}
-            for name in layouts if job.channel.on_root(lambda: _can_judge(folder, family)) else ():  # noqa: B023
-                outcome = table[family][name] = compare(job, folder, family, LAYOUTS.get(name, name))
+            for name in layouts if job.channel.on_root(partial(_can_judge, folder, family)) else ():
+                note(family, name, Outcome("WRONG", "the launch ended here"))
+                outcome = compare(job, folder, family, LAYOUTS.get(name, name))
+                note(family, name, outcome)
                 if job.rank == 0:
                     print(family, name, "" if outcome.packed else "unpacked", *outcome[:2], flush=True)
+            note(family, None, None)
         job.channel.barrier()
-    if page_path and job.rank == 0:
-        page_path.write_text(page(table, LAYOUTS))
-    return int(any(outcome.verdict == "WRONG" for row in table.values() for outcome in row.values()))
+    return table
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("families", nargs="*")
+    parser.add_argument("families", nargs="+")
     parser.add_argument("--layouts", default=",".join(LAYOUTS), help="names of the table's columns, or flags of train")
-    parser.add_argument("--page", type=Path, help="write the table to this file")
+    parser.add_argument("--results", type=Path, help="a JSON file of what has been found, which is kept up to date")
+    parser.add_argument("--page", type=Path, help="write the table of all results to this file")
     given = parser.parse_args()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    sys.exit(sweep(given.families or all_families(), given.layouts.split(","), given.page))
+    groups = {"popular": POPULAR, "others": other_families() if "others" in given.families else []}
+    names = [name for each in given.families for name in groups.get(each, [each])]
+    found = sweep(list(dict.fromkeys(names)), given.layouts.split(","), given.results)
+    if given.page and join_job(Options()).rank == 0:
+        given.page.write_text(page(found, LAYOUTS))
+    sys.exit(any(outcome[0] == "WRONG" for row in found.values() for outcome in row.values()))

@@ -43,7 +43,7 @@ class Findings:
 class _Units:
     weights: dict[str, list[str]]  # of each unit that fits, in the model's order
     rare: set[str]  # the first of each kind
-    too_large: list[str]
+    left_out: dict[str, str]  # and why
     large: bool  # the model
 
     def wanted(self, thorough: bool) -> list[str]:
@@ -55,6 +55,11 @@ def _kind_of(unit: nn.Module) -> str:
     """Its layers and their settings, such as whether attention has a window, but for numbers such as its own place."""
     settings = [(name, int if type(value) is int else value) for (_, name), value in settings_of(unit).items()]
     return f"{unit!r}{settings}"
+
+
+def _shares_keys(module: nn.Module) -> bool:
+    """Whether it is one of Gemma's attention layers that give or take those beside their arguments and results."""
+    return any(getattr(module, name, False) for name in ("is_kv_shared_layer", "store_full_length_kv"))
 
 
 class ModuleComparison:
@@ -74,7 +79,7 @@ class ModuleComparison:
         if isinstance(units, str):
             found.verdict.left_out[WHOLE] = units
             return found
-        found.verdict.left_out |= dict.fromkeys(units.too_large, f"rank 0 has only {format_bytes(free)} free")
+        found.verdict.left_out |= units.left_out
         waiting, deadline = units.wanted(thorough), None
         alike = units.weights.keys() - {WHOLE, *waiting}
         found.verdict.left_out |= dict.fromkeys(alike, "one of each kind was compared; --reference 1 compares all")
@@ -134,18 +139,20 @@ class ModuleComparison:
                 return f"no second copy of it could be built: {str(error).splitlines()[0]}"
         epsilon = self._model.backend.epsilon(self._model.config.precision)
         plain = self._plain = PlainCopy(model, self._model.forward_pass, self._workload.loss, epsilon, unrepeatable)
-        weights, too_large = {}, []
+        weights, left_out = {}, {}
         rare: dict[str, str] = {}
         for unit in [WHOLE, *plain.units()]:
             own = plain.weights_of(unit)
             size = sum(weight.nbytes for weight in own.values())
-            if _COPIES * size <= free and (unit != WHOLE or size <= _WHOLE_BYTES):
+            if unit != WHOLE and any(map(_shares_keys, plain.modules[unit].modules())):
+                left_out[unit] = "it shares keys and values with other blocks"
+            elif _COPIES * size <= free and (unit != WHOLE or size <= _WHOLE_BYTES):
                 weights[unit] = list(own)
                 rare.setdefault(_kind_of(plain.modules[unit]), unit)
             elif unit != WHOLE:
-                too_large.append(unit)
+                left_out[unit] = f"rank 0 has only {format_bytes(free)} free"
         large = sum(weight.nbytes for weight in model.parameters()) > extra_pass.LARGE_BYTES
-        return _Units(weights, set(rare.values()), too_large, large)
+        return _Units(weights, set(rare.values()), left_out, large)
 
     def _record(self, waiting: Sequence[str], units: _Units) -> Recorder:
         engine, backend = self._engine, self._model.backend

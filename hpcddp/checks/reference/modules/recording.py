@@ -12,7 +12,7 @@ from hpcddp.checks.reference.modules.taps import Key, Taps, is_inside, is_ordina
 from hpcddp.compat import refreshed_attributes
 from hpcddp.parallel.model import ParallelModel
 from hpcddp.parallel.module_state import attributes
-from hpcddp.parallel.tensor.styles import COLUMNS, ROWS
+from hpcddp.parallel.tensor.styles import COLUMNS, DELTA, ROWS
 from hpcddp.tensors.dropout import dropout_rates
 from hpcddp.tensors.host import to_host
 from hpcddp.tensors.layout import Layout
@@ -87,7 +87,7 @@ class Recorder(Taps):
     ) -> None:
         """`rare` are the units that get the second half of the `budget`, in bytes, to themselves."""
         held = set(model.root.modules())
-        split = [module for module, style in model.tensor_styles.items() if style in (*COLUMNS, *ROWS)]
+        split = [module for module, style in model.tensor_styles.items() if style in (*COLUMNS, *ROWS, DELTA)]
         # What lies inside a split layer, as an adapter does, computes partial sums.
         held -= {inner for layer in split for child in layer.children() for inner in child.modules()}
         called = modules_by_path(model.module, model.forward_pass.stand_ins())
