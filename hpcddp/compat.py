@@ -49,6 +49,11 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
+def grouped_mm(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    """Each run of rows times its own matrix. It has a public name only from torch 2.10."""
+    return torch._grouped_mm(rows, matrices, offs=ends)
+
+
 def swap_tensors(one: Tensor, other: Tensor) -> None:
     """`torch.utils.swap_tensors`, also for a recurrent layer's weights, whose weak references stay valid."""
     if weakref.getweakrefs(one) and not is_dtensor(one):

@@ -85,9 +85,17 @@ def _compare(backend: Backend, kernel: AttentionKernel, call: AttentionCall, dem
         seen[number, first : token + 1] = True
     if not torch.equal((reached.abs() > 1e-9).any(3).any(2), seen):
         return "it does not keep to each record and its window"
-    epsilon = max(torch.finfo(dtype).eps, backend.epsilon("fp32"), _LEAST_EPSILON)
     place = backend.device if backend.any_shape else torch.device("cpu")  # where each record would be compiled
-    for name, ours, plain in zip(_RESULTS, found, _plain_results(operands, upstream, positions, scoring, place)):
+    plain = _plain_results(operands, upstream, positions, scoring, place)
+    return first_difference(backend, dtype, _RESULTS, found, plain)
+
+
+def first_difference(
+    backend: Backend, dtype: torch.dtype, names: Sequence[str], found: Sequence[Tensor], expected: Sequence[Tensor]
+) -> str | None:
+    """In words, the first of a kernel's results that is further from the plain one than rounding explains."""
+    epsilon = max(torch.finfo(dtype).eps, backend.epsilon("fp32"), _LEAST_EPSILON)
+    for name, ours, plain in zip(names, found, expected):
         error, size = ours - plain, plain.square().sum()
         # Rounding is as often up as down, so an error along the right result is held to a stricter bound.
         distance, bias = (error.square().sum() / size).sqrt(), (error * plain).sum().abs() / size

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hpcddp.compat import grouped_mm
+
 _TILE = 128  # rows that a NeuronCore multiplies at once
 
 
@@ -31,7 +33,7 @@ class ExpertsDemand(NamedTuple):
 
 
 class ExpertKernel:
-    """A backend lists its own in `expert_kernels`."""
+    """`experts_trial` lists those of a backend, and uses one only once it has been right there."""
 
     name: str
     reads = False  # it reads the experts' loads on the host, so it waits for the device and cannot be compiled
@@ -77,11 +79,6 @@ class ByExpert(ExpertKernel):
             return torch.cat([own @ matrix for own, matrix in zip(rows.split(loads), matrices.unbind())])
 
         return Rows(places, experts, product)
-
-
-def grouped_mm(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
-    """Each run of rows times its own matrix. It has a public name only from torch 2.10."""
-    return torch._grouped_mm(rows, matrices, offs=ends)  # noqa: SLF001
 
 
 def _sorted(choices: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:

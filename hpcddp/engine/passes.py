@@ -11,6 +11,7 @@ from torch import Tensor
 
 from hpcddp.engine.batch import Loss, StepBatch
 from hpcddp.engine.observer import PassObserver
+from hpcddp.engine.router_loss import judge
 from hpcddp.engine.user_collectives import checked_collectives
 from hpcddp.engine.user_hooks import LossScale
 from hpcddp.errors import UsageError
@@ -167,7 +168,7 @@ class Passes:
             output = self._model.run_stage(self._train, inputs, received)
             if self._pipeline is None or self._pipeline.is_last:
                 with checked_collectives(self._model) if first else nullcontext():
-                    value = output if gives_loss else self._loss_of(batch)(output, target)
+                    value = judge(None if gives_loss else self._loss_of(batch), output, target)
                     output = batch.add_loss(value, output, number)
         if self._pipeline is None or self._pipeline.is_last:
             self.observer.loss(output)

@@ -17,6 +17,7 @@ from hpcddp.parallel.blocks import Chain, find_blocks, sharding_units
 from hpcddp.parallel.build import ModelFactory, build_model
 from hpcddp.parallel.compiler import Compiled
 from hpcddp.parallel.decoder import find_decoder
+from hpcddp.parallel.expert_kernel import compute_experts
 from hpcddp.parallel.forward_pass import ForwardPass
 from hpcddp.parallel.gradient_sync import GradientSync
 from hpcddp.parallel.lean_blocks import make_lean
@@ -83,6 +84,7 @@ def split_model(world: World, recipe: Recipe, config: EngineConfig, mesh: Mesh) 
     if recipe.forward_pass is not None:
         model.forward_pass = together(partial(recipe.forward_pass, model))
         model.root = model.forward_pass.root
+    compute_experts(model)
     if weights is not None and config.strategy == "fsdp" and not backend.has_dtensor:
         return _split_on_xla(model, recipe, weights)
 

@@ -72,10 +72,13 @@ class _StageDone(Exception):
 class DecoderStage(nn.Module):
     """Its children are the modules that this rank holds."""
 
-    def __init__(self, model: nn.Module, decoder: Decoder, own: range, name: str) -> None:
-        """`own` are the numbers of its blocks, and `name` is what a refusal calls the model."""
+    def __init__(self, model: nn.Module, decoder: Decoder, own: range, name: str, carried: dict[str, Any]) -> None:
+        """`own` are the numbers of its blocks, and `name` is what a refusal calls the model.
+
+        `carried` is what the forward pass gathers from block to block.
+        """
         super().__init__()
-        self._name = name
+        self._name, self._carried = name, carried
         first, last = own.start == 0, own.stop == len(decoder.blocks)
         self.blocks = nn.ModuleList(decoder.blocks[own.start : own.stop])
         self.others = nn.ModuleList([*(decoder.embeddings if first else []), *(decoder.head if last else [])])
@@ -110,6 +113,7 @@ class DecoderStage(nn.Module):
 
     def _take(self, block: nn.Module, args: Any, kwargs: Any) -> Any:
         received = self._call["received"]
+        self._carried.update(received.get("carried", {}))
         if _SHARED_KEYS in received:
             kwargs[_SHARED_KEYS].update(received[_SHARED_KEYS])
         return change_hidden(lambda _: received["hidden"], args, kwargs)
@@ -126,6 +130,8 @@ class DecoderStage(nn.Module):
     def _give(self, block: nn.Module, args: Any, kwargs: Any) -> None:
         if kwargs.get(_SHARED_KEYS):
             self._call["beside"][_SHARED_KEYS] = dict(kwargs[_SHARED_KEYS])
+        if self._carried:
+            self._call["beside"]["carried"] = dict(self._carried)
         raise _StageDone({"hidden": args[0] if args else kwargs["hidden_states"], **self._call["beside"]})
 
     def forward(self, inputs: Any, received: dict[str, Any] | None) -> Any:

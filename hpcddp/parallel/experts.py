@@ -57,8 +57,10 @@ def find_experts(model: nn.Module) -> dict[str, Experts]:
         stacked = "is_concatenated" in vars(base) or type(base).__name__ == _LLAMA4
         if not stacked or any(base is other.base for other in found.values()):
             continue
-        own = vars(base).get("forward")
-        stock = type(base).forward.__module__.startswith("transformers.") and isinstance(own, ExpertsForward | None)
+        own = getattr(base.forward, "__self__", None)
+        stock = type(base).forward.__module__.startswith("transformers.") and (
+            isinstance(own, ExpertsForward) or "forward" not in vars(base)
+        )
         if stock and not (adapters and forward_hooks(base)):
             found[path] = Experts(outer, base, adapters, model.get_submodule(path.rpartition(".")[0]))
     return found
@@ -83,14 +85,15 @@ class ExpertsForward:
     @classmethod
     def of(cls, experts: Experts) -> "ExpertsForward":
         """Theirs, which is put in place if they have none yet."""
-        if not isinstance(experts.outer.forward, cls):
-            experts.outer.forward = cls(experts)
+        own = getattr(experts.outer.forward, "__self__", None)
+        if not isinstance(own, cls):
+            own = cls(experts)
+            experts.outer.forward = own.forward  # for a method, and not for an object, blocks share a compiled graph
             if experts.weighs_inputs:
                 experts.parent.forward = MethodType(_route_llama4, experts.parent)
-        assert isinstance(experts.outer.forward, cls)
-        return experts.outer.forward
+        return own
 
-    def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         base, device = self._experts.base, hidden_states.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else base.down_proj.dtype
         given = hidden_states.to(dtype), top_k_index.long(), top_k_weights

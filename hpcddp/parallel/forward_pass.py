@@ -22,10 +22,13 @@ class ForwardPass:
     """The second dimension of its blocks' inputs differs from batch to batch, which a compiler should know at once."""
     kernels: Kernels | None = None
     """What computes attention and the loss, where the pass has chosen that."""
+    amendment: "Callable[[ForwardPass, nn.Module], None] | None" = None
+    """What has been done to the pass of this model since it was made, which the reference does to its own too."""
 
     def __init__(self, root: nn.Module, to_device: Callable[[Any], Any] = lambda batch: batch) -> None:
         """`root` is what gets split and called. It holds the model's own modules, so no weight changes its name."""
         self.root, self._to_device = root, to_device
+        self.carried: dict[str, Any] = {}  # what a call of the root has gathered so far, and each stage passes on
 
     def arguments(self, inputs: Any, target: Any = None) -> Any:
         """What the root is called with, on the device, for a batch on the host. A target asks for the loss."""

@@ -69,11 +69,11 @@ class _WithoutSort(TorchFunctionMode):
 
 
 class Unsorted:
-    """The forward() of a module that is to choose by `top_k`."""
+    """Its `forward` is that of a module which is to choose by `top_k`."""
 
     def __init__(self, forward: Callable[..., Any]) -> None:
         self._forward = forward
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
         with _WithoutSort():
             return self._forward(*args, **kwargs)

@@ -26,7 +26,8 @@ def cut_stages(model: ParallelModel, layers_of: LayersFunction | None) -> None:
     if decoder is None:
         model.root = Chain(*stages[mesh.index("stage")])
     elif mesh.stage > 1:
-        model.root = DecoderStage(module, decoder, spans[mesh.index("stage")], type(model.module).__name__)
+        own, name = spans[mesh.index("stage")], type(model.module).__name__
+        model.root = DecoderStage(module, decoder, own, name, model.forward_pass.carried)
         model.stage_takes_inputs = True
     _assign_holders(model, [stage + (decoder.everywhere if decoder else []) for stage in stages])
 

@@ -1,6 +1,9 @@
 """Which form of the reference check a run gets."""
 
 import math
+from functools import partial
+
+from torch import nn
 
 from hpcddp.checkpointing.checkpoints import Checkpoint
 from hpcddp.checks.base import Check
@@ -16,8 +19,10 @@ from hpcddp.checks.reference.surroundings import Surroundings
 from hpcddp.config.settings import CheckConfig
 from hpcddp.data.batches import IndexedDataset
 from hpcddp.engine.engine import Engine
+from hpcddp.engine.router_loss import judge
 from hpcddp.errors import UsageError
 from hpcddp.launch.logs import log
+from hpcddp.parallel.forward_pass import ForwardPass
 from hpcddp.planning.choices import layout_of
 from hpcddp.training.resume import saved_layout
 from hpcddp.training.run_plan import RunPlan
@@ -97,11 +102,12 @@ def _spec(run_plan: RunPlan, engine: Engine) -> TrainingSpec:
         check_cheap_weights(sum(map(math.prod, model.index.shapes.values())))
         if options.ignore_tensors:
             raise CannotFollow("--ignore-tensors says that the ranks have tensors of their own")
+    loss = run_plan.method("loss")
     return TrainingSpec(
         options=options,
-        build_model=run_plan.build_plain_model,
+        build_model=partial(_plain_model, run_plan, model.forward_pass),
         build_optimizer=run_plan.build_optimizer,
-        loss=run_plan.method("loss"),
+        loss=partial(judge, loss) if model.forward_pass.amendment else loss,
         train_step=run_plan.method("train_step"),
         lr_factor=run_plan.lr_factor if options.warmup_steps or options.schedule != "constant" else None,
         samples=run_plan.samples,
@@ -111,6 +117,13 @@ def _spec(run_plan: RunPlan, engine: Engine) -> TrainingSpec:
         epsilon=model.backend.epsilon(options.precision),
         same_draws=model.backend.on_host and model.mesh.data_size == model.mesh.size and not options.compile,
     )
+
+
+def _plain_model(run_plan: RunPlan, forward_pass: ForwardPass) -> nn.Module:
+    model = run_plan.build_plain_model()
+    if forward_pass.amendment is not None:
+        forward_pass.amendment(ForwardPass(model), model)
+    return model
 
 
 def _refuse_train_step(run_plan: RunPlan, why: str) -> None:

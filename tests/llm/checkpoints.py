@@ -21,7 +21,6 @@ SMALL |= dict.fromkeys(["qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim", "k
 SMALL |= {"n_shared_experts": 1, "rotary_dim": 4, "mamba_n_heads": 4, "mamba_d_state": 4, "mamba_chunk_size": 4}
 SMALL |= {"linear_key_head_dim": 4, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
 SMALL |= {"first_k_dense_replace": 1, "intermediate_size_mlp": 48, "initializer_range": 0.1}
-SMALL |= {"router_aux_loss_coef": 0.0}
 TOWER = dict.fromkeys(["hidden_size", "intermediate_size", "embed_dim", "d_model", "encoder_ffn_dim"], 16)
 TOWER |= dict.fromkeys(["num_hidden_layers", "depth", "encoder_layers", "num_global_layers"], 1)
 TOWER |= dict.fromkeys(["num_attention_heads", "num_key_value_heads", "num_heads", "encoder_attention_heads"], 2)

@@ -2,14 +2,16 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from hpcddp.data.token_rows import IGNORED, Record, Sample, make_row, tokens_of
+from hpcddp.engine.router_loss import WEIGHTS
 from hpcddp.tensors.nested import map_leaves
 from hpcddp.workloads.llm.attention import RecordLengths, RecordMasks
+from hpcddp.workloads.llm.routing import record_weights
 
 _TRIMMED_TO = 64  # tokens; a GPU's attention keeps a plan for each length
 
@@ -23,9 +25,14 @@ class SampleForm:
     """A row of one record may go without, and must for a family that takes none."""
     masks: RecordMasks | None = None
     """Only where the stock model is called on samples as they are, and would not find the records by itself."""
+    weighs: Literal["tokens", "records"] | None = None
+    """What the router loss of a mixture of experts is a mean over."""
 
     def __call__(self, records: Iterable[Record]) -> Sample:
+        records = list(records)
         inputs, target = make_row(records, self.context)
+        if self.weighs:
+            inputs[WEIGHTS] = record_weights(records, self.context, by_tokens=self.weighs == "tokens")
         if not self.positions:
             del inputs["position_ids"]
         return inputs if self.masks is None else self.masks.added_to(inputs), target
@@ -33,7 +40,7 @@ class SampleForm:
 
 def holds_records(inputs: Any) -> bool:
     """Whether a batch is tokens and perhaps positions as `make_row` lays them out. A subclass's data may be other."""
-    if not isinstance(inputs, Mapping) or inputs.keys() - {"position_ids"} != {"input_ids"}:
+    if not isinstance(inputs, Mapping) or inputs.keys() - {"position_ids", WEIGHTS} != {"input_ids"}:
         return False
     positions = inputs.get("position_ids")
     if positions is None:
@@ -45,12 +52,12 @@ def holds_records(inputs: Any) -> bool:
 def join_records(inputs: Mapping[str, Any], target: Any, multiple: int) -> tuple[dict[str, Any], Any, RecordLengths]:
     """Makes one row of a batch's records, and gives its keywords, its targets and the records' lengths.
 
-    What follows a record's last trained position changes no loss, and is left out. So is the batch's padding, though
+    What follows a record's last needed position changes no loss, and is left out. So is the batch's padding, though
     the row is padded to a `multiple` of tokens.
     """
     positions = _positions(inputs).flatten()
     places, record = torch.arange(len(positions)), (positions == 0).cumsum(0)
-    trained = places.masked_fill(tokens_of(target).flatten() == IGNORED, -1)
+    trained = places.masked_fill(~_needed(inputs, target).flatten(), -1)
     last = torch.full((len(positions) + 1,), -1).scatter_reduce_(0, record, trained, "amax")
     kept = places <= last[record]
     kept[0] = True  # a model needs a token, even where there is nothing to learn
@@ -62,7 +69,14 @@ def join_records(inputs: Mapping[str, Any], target: Any, multiple: int) -> tuple
     positions = joined(positions, 0)
     lengths = RecordLengths(tuple((positions[0] == 0).cumsum(0).bincount()[1:].tolist()))
     target = map_leaves(lambda values: joined(values, IGNORED), target)
-    return {"input_ids": joined(inputs["input_ids"], 0), "position_ids": positions}, target, lengths
+    keywords = {name: joined(values, IGNORED if name == WEIGHTS else 0) for name, values in inputs.items()}
+    return keywords | {"position_ids": positions}, target, lengths
+
+
+def _needed(inputs: Mapping[str, Any], target: Any) -> Tensor:
+    """The positions that a loss reads: the trained ones, and in a mixture of experts those of the router loss."""
+    needed: Tensor = (tokens_of(target) != IGNORED) | (inputs.get(WEIGHTS, IGNORED) != IGNORED)
+    return needed
 
 
 def with_padding_as_record(inputs: Mapping[str, Any], target: Any) -> Tensor:
@@ -81,7 +95,7 @@ def _positions(inputs: Mapping[str, Any]) -> Tensor:
 
 def trim_rows(inputs: Mapping[str, Any], target: Any, multiple: int) -> Sample:
     """Drops the columns after the batch's last trained one, as far as leaves a `multiple` of tokens."""
-    trained = (tokens_of(target) != IGNORED).any(0)
+    trained = _needed(inputs, target).any(0)
     needed = 1 + int((trained * torch.arange(len(trained))).max())
     length = needed + -needed % (_TRIMMED_TO * multiple)
     trimmed: Sample = map_leaves(lambda each: each[:, :length], (dict(inputs), target))

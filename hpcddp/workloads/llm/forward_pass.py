@@ -11,6 +11,7 @@ from torch import nn
 from hpcddp.backends.attention_trial import Demand, choose_kernel
 from hpcddp.compat import Dropout, backward_hooks, forward_hooks
 from hpcddp.data.token_rows import IGNORED, tokens_of
+from hpcddp.engine.router_loss import with_weights
 from hpcddp.launch.logs import log
 from hpcddp.parallel.forward_pass import ForwardPass
 from hpcddp.parallel.model import ParallelModel
@@ -86,6 +87,7 @@ class ObjectivePass(ForwardPass):
         batching, lengths, target = self.batching, None, numbered(target)
         if batching.own_masks:
             inputs = {name: value for name, value in inputs.items() if name != "attention_mask"}
+        inputs = with_weights(inputs) if self.amendment else inputs
         records = holds_records(inputs)
         if records and target is not None and batching.joins:
             inputs, target, lengths = join_records(inputs, target, batching.multiple)
@@ -177,7 +179,7 @@ def choose_pass(
     if loss is None and _has_dropout(layer):
         return stock_pass(model, batching.masks, "its output layer has dropout, which draws by the shape")
     changes, multiple = _why_same_shapes(model, trial), model.mesh.tensor if model.config.sequence_parallel else 1
-    twice = changes or trial.why_not_shared or _why_prompts_twice(family)
+    twice = changes or trial.why_not_shared
     pairs, batching = batching.shares, replace(batching, shares=batching.shares and not twice)
     # Joining packed rows saves little, and a compiled block is best served by one shape.
     fixed = bool(changes) or (model.config.compile and batching.packed and not batching.shares)
@@ -277,11 +279,6 @@ def _why_untried(model: ParallelModel, trial: Trial) -> str | None:
     if foreign := sorted(kind for kind in kinds - {*trial.classes} if not kind.startswith(("torch.nn.", "peft."))):
         return f"it has a {foreign[0]}, which was not tried"
     return trial.problem
-
-
-def _why_prompts_twice(family: Any) -> str | None:
-    balanced = getattr(family.config.get_text_config(), "router_aux_loss_coef", None)
-    return "each side has a router loss of its own" if balanced else None
 
 
 def _why_masks(model: ParallelModel, trial: Trial, context: int) -> str | None:

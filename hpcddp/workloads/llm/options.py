@@ -77,6 +77,7 @@ class LlmOptions:
         "learn the records, prefer the chosen answers, score them, or give labels", "sft"
     )
     beta: float | None = _option("for dpo: the higher, the nearer the model stays to its start; if unset, 0.1")
+    router_loss: float | None = _option("the weight of a mixture of experts' balance loss; if unset, the model's own")
 
     hpcddp_transformer = True
 
@@ -113,6 +114,8 @@ class LlmOptions:
             raise UsageError(f"--beta {self.beta} is not a positive number; use about {DEFAULT_BETA}.")
         if self.streaming and self.objective != "sft":
             raise UsageError(f"--streaming is for --objective sft, and not for {self.objective}; drop it.")
+        if self.router_loss is not None and not 0 <= self.router_loss < math.inf:
+            raise UsageError(f"--router-loss {self.router_loss} is not a weight; use 0 for none, or about 0.001.")
         # Now, on all ranks at once. Otherwise the others would begin these imports only when prepare() has ended.
         with suppress(ImportError):  # `Repository` names what is missing
             importlib.import_module("transformers.modeling_layers")

@@ -10,6 +10,7 @@ from hpcddp.storage.safetensors import locate
 from hpcddp.workloads.llm.adapters import settings_in
 from hpcddp.workloads.llm.labelling import LlmLabels
 from hpcddp.workloads.llm.models import reads_records
+from hpcddp.workloads.llm.routing import router_coefficient
 from hpcddp.workloads.llm.stock import in_towers
 
 
@@ -29,6 +30,7 @@ def describe_base_model(llm: LlmLabels, model: Any) -> BaseModel:
         stop_tokens=_stop_tokens(llm),
         lora=settings_in(vars(lora)) if lora is not None and lora.peft_type == "LORA" else None,
         scorer=None if llm.scorer is None else asdict(llm.scorer),
+        router_loss=router_coefficient(llm, model) or None,
         text_only=not in_towers(llm.config, dict(model.named_parameters())),
     )
 

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from hpcddp.errors import UsageError
 from hpcddp.launch.logs import log
 from hpcddp.parallel.forward_pass import ForwardPass
 from hpcddp.parallel.model import ParallelModel
+from hpcddp.parallel.routers import find_routers
 from hpcddp.workloads.llm.apart import keep_records_apart, why_records_mix
 from hpcddp.workloads.llm.attention import RecordMasks
 from hpcddp.workloads.llm.batches import SampleForm, holds_records
@@ -26,12 +27,13 @@ from hpcddp.workloads.llm.flops import flops_per_row
 from hpcddp.workloads.llm.forward_pass import Batching, choose_pass, family_of, stock_pass
 from hpcddp.workloads.llm.heads import is_encoder
 from hpcddp.workloads.llm.labelling import LlmLabels
-from hpcddp.workloads.llm.models import model_to_train
+from hpcddp.workloads.llm.models import model_to_train, outline_of
 from hpcddp.workloads.llm.objective import FromLogits, Predictions, Terms
 from hpcddp.workloads.llm.options import DEFAULT_BETA
 from hpcddp.workloads.llm.pooling import read_rows
 from hpcddp.workloads.llm.preferences import StartingLogProbs, dpo_terms, reads_starting_model
 from hpcddp.workloads.llm.repository import CONFIG_FILES, WEIGHT_FILES
+from hpcddp.workloads.llm.routing import add_router_loss, router_coefficient
 from hpcddp.workloads.llm.scores import RecordScores, RowsWithTypes, class_terms, number_terms, reward_terms
 from hpcddp.workloads.llm.scoring_trial import try_scoring
 from hpcddp.workloads.llm.trial import LONGEST_OPTIONAL_MASK, Trial, check_rows, try_family
@@ -93,6 +95,12 @@ class Llm(LlmLabels):
 
     def hpcddp_forward_pass(self, model: ParallelModel) -> ForwardPass:
         """How batches go through the model. It is asked on every rank, before the model's blocks are transformed."""
+        chosen = self._choose_pass(model)
+        if self._has_routers:
+            add_router_loss(self, model, chosen, self._own_method(*_CALL_THE_MODEL))
+        return chosen
+
+    def _choose_pass(self, model: ParallelModel) -> ForwardPass:
         shared = self.packed or self.reads_pairs
         if shared and (reason := why_records_mix(model.module, self.row_length, model.backend.any_shape)):
             fix = "use another model" if self.reads_pairs else "add --no-pack"
@@ -105,7 +113,8 @@ class Llm(LlmLabels):
             trial = self._try(family.config)  # its settings may be others
             masks = RecordMasks.of(family.config, self.row_length) if masks.windows else masks
         own_masks = self._sample_form.masks is not None and not self._own_method(*_MAKE_BATCHES)
-        batching = Batching(masks, own_masks, self.packed, shares=self.reads_pairs)
+        shares = self.reads_pairs and not router_coefficient(self, family)  # which each side has by itself
+        batching = Batching(masks, own_masks, self.packed, shares=shares)
         return choose_pass(model, trial, self.loss_terms, batching, self.row_length, self.attention)
 
     def hpcddp_plain_inputs(self, inputs: Any) -> Any:
@@ -179,6 +188,13 @@ class Llm(LlmLabels):
         return (try_scoring if self.gives_scores else try_family)(config, self.row_length, self.attention)
 
     @cached_property
+    def _has_routers(self) -> bool:
+        with torch.random.fork_rng(devices=[]):
+            outline = outline_of(copy.deepcopy(self.config))
+        router_coefficient(self, outline)  # refuses a --router-loss that this model cannot have
+        return bool(find_routers(outline))
+
+    @cached_property
     def _masks(self) -> RecordMasks:
         makes_its_own = self.gives_scores and (is_encoder(self.config) or self._trial.problem)
         return RecordMasks({}) if makes_its_own else RecordMasks.of(self.config, self.row_length)
@@ -187,10 +203,13 @@ class Llm(LlmLabels):
     def _sample_form(self) -> SampleForm:
         trial, context = self._trial, self.row_length
         check_rows(self.config, self.base_model, self.longest_sequence, self.packed, trial)
+        form = SampleForm(context)
+        if self._has_routers and not self._own_method(*_CALL_THE_MODEL):
+            form = replace(form, weighs="tokens" if self.objective == "sft" else "records")
         if self.gives_scores:  # the model finds the records by their positions
-            return SampleForm(context)
+            return form
         if self.reads_pairs and trial.problem:
             raise UsageError(f"a pair cannot share a row of {self.base_model}: {trial.problem}; use another model.")
         positions = self.packed or self.reads_pairs or (not trial.problem and context <= LONGEST_OPTIONAL_MASK)
         masked = positions and (trial.why_masks_in_samples or self._own_method(*_CALL_THE_MODEL))
-        return SampleForm(context, positions, self._masks if masked else None)
+        return replace(form, positions=positions, masks=self._masks if masked else None)

@@ -20,6 +20,7 @@ from hpcddp.checks.reference.modules.taps import Key, is_inside, is_ordinary, mo
 from hpcddp.checks.reference.plain_engine import without_gradient_hooks
 from hpcddp.compat import own_buffers, plain_name
 from hpcddp.engine.batch import loss_sum_and_count
+from hpcddp.engine.router_loss import judge
 from hpcddp.parallel.blocks import count_parameters, find_blocks
 from hpcddp.parallel.forward_pass import ForwardPass
 from hpcddp.parallel.weights import replace_values, to_meta
@@ -78,6 +79,8 @@ class PlainCopy:
         """`forward_pass` is the run's, and `epsilon` the spacing of its arithmetic. `Rerun` describes the last."""
         self._model, self._loss, self._epsilon, self._unrepeatable = model, loss, epsilon, unrepeatable
         self._pass = forward_pass.plain(model)
+        if forward_pass.amendment is not None:
+            forward_pass.amendment(self._pass, model)
         self.modules = modules_by_path(model, self._pass.stand_ins())
         self._parameters = {plain_name(name): parameter for name, parameter in model.named_parameters()}
         self._names = {parameter: name for name, parameter in self._parameters.items()}
@@ -218,7 +221,7 @@ class PlainCopy:
         inputs, target = microbatch
         with rerun.attached():
             output = call(self._pass.root, inputs)
-            value = output if self._pass.gives_loss else self._loss(output, target)
+            value = judge(None if self._pass.gives_loss else self._loss, output, target)
             rerun.note_randomness()
             (loss_sum_and_count(value, batch_rows(inputs, target))[0] / divisor).backward()
 
