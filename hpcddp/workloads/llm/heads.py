@@ -33,7 +33,8 @@ class Scorer:
     def configure(self, config: Any) -> Any:
         """A copy of the base model's configuration, of which `auto_class` makes a model with this head."""
         config = copy.deepcopy(config)  # it gets no padding token, whose row would then not be trained
-        config.update(self.settings() | {_MARK: True})
+        for part in (config, config.get_text_config()):
+            part.update(self.settings() | {_MARK: True})
         return config
 
 
@@ -45,7 +46,8 @@ def scores_text(config: Any) -> bool:
 def without_head(config: Any) -> Any:
     """A copy of a configuration, of which the causal model is built."""
     config = copy.deepcopy(config)
-    vars(config).pop(_MARK, None)
+    for part in (config, config.get_text_config()):
+        vars(part).pop(_MARK, None)
     return config
 
 

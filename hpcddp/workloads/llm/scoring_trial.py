@@ -61,7 +61,8 @@ def _copy(config: Any, context: int) -> Any:
     config = Scorer(["a", "b", "c"], None).configure(config)
     if getattr(config, "local_attention", None):  # ModernBERT derives its window from this
         config.local_attention = _WINDOW
-    windowed = any(RecordMasks.of(config, context).windows.values())
+    masks = RecordMasks.of(config, context)
+    windowed = masks.chunk or any(masks.windows.values())
     model = narrow_copy(config, _WINDOW if windowed else sum(_LENGTHS) + _PADDING)
     for weight in model.parameters():
         if weight.dim() > 1:
