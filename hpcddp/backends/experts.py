@@ -138,7 +138,7 @@ class _Move(torch.autograd.Function):
         return _moved(values, tokens, places, to_rows)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> Any:
         tokens, places = ctx.saved_tensors
         return _moved(gradient, tokens, places, not ctx.to_rows), None, None, None
 

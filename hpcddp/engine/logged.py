@@ -95,7 +95,7 @@ class StepLog:
 
 def _global_means(model: ParallelModel, sums: Sums) -> dict[str, float]:
     """Ranks need not all have each name: only a pipeline's last stage has any."""
-    own = {
+    own: dict[str, Any] = {
         name: tuple(np.asarray(part.cpu() if isinstance(part, Tensor) else part, float) for part in pair)
         for name, pair in sums.items()
     }

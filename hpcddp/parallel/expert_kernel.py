@@ -22,7 +22,7 @@ def compute_experts(model: ParallelModel) -> None:
             _record(model, "own_code", {})
         return
     forwards = [ExpertsForward.of(experts) for experts in layers.values()]
-    demands = {}
+    demands: dict[ExpertsDemand, None] = {}
     for experts, forward in zip(layers.values(), forwards):
         count, hidden, width = experts.sizes
         width //= model.mesh.tensor if forward.exchange else 1

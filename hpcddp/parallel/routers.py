@@ -32,7 +32,7 @@ def find_routers(model: nn.Module) -> list[Router]:
             kind, slot = getattr(recorder, "target_class", recorder), getattr(recorder, "index", 1)
             part = (getattr(recorder, "layer_name", None) or "").strip(".")
             for path, module in owner.named_modules(prefix=prefix):
-                if isinstance(kind, type) and isinstance(module, kind) and part in path:
+                if kind in type(module).__mro__ and part in path:
                     found[path] = Router(plain_name(path), module, slot, _picks(module, owner.config.get_text_config()))
     return list(found.values())
 

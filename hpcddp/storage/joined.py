@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from typing import Any
 
 from torch import Tensor
 
@@ -18,7 +19,7 @@ class JoinedWeight(StoredWeight):
     @classmethod
     def of(cls, pieces: Sequence[StoredWeight], dim: int, shape: tuple[int, ...]) -> "JoinedWeight":
         """What `torch.stack` or `torch.cat` makes of the pieces, whichever gives this shape."""
-        first = {spec.name: getattr(pieces[0], spec.name) for spec in fields(StoredWeight)}
+        first: dict[str, Any] = {spec.name: getattr(pieces[0], spec.name) for spec in fields(StoredWeight)}
         return cls(**first | {"shape": shape}, pieces=tuple(pieces), dim=dim % len(shape))
 
     def read(self, ranges: list[range], values: Tensor) -> None:

@@ -7,6 +7,7 @@ import queue
 import re
 import threading
 import traceback
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -20,6 +21,7 @@ from hpcddp.backends.choice import choose
 from hpcddp.backends.hardware import find_hardware
 from hpcddp.backends.xla import XlaBackend
 from hpcddp.launch.channel import Channel
+from hpcddp.launch.job import Job
 from hpcddp.launch.progress import Progress
 from hpcddp.launch.topology import Topology, own_rank_info
 from hpcddp.world import World
@@ -88,6 +90,7 @@ def _open_world(shared):
     job = SimpleNamespace(
         rank=rank, size=size, channel=ThreadChannel(rank, shared), topology=topology, progress=Progress()
     )
+    job.first_reason = partial(Job.first_reason, job)
     backend = XlaBackend(job, choose("xla", find_hardware()))
     backend.device = torch_xla.device()
     backend._check_world()

@@ -30,12 +30,12 @@ def flops_per_row(model: Any, rows: Rows) -> float:
     return float(per_token * lengths.sum() + per_target * targets + _attention(config, lengths)) / len(indices)
 
 
-def _active(model: nn.Module) -> dict[nn.Module, float]:
+def _active(model: Any) -> dict[nn.Module, float]:
     """For the modules that hold routed experts or their adapters, the share of the weights that one token meets."""
     picks = next((router.picks for router in find_routers(model)), None)
-    shares = {}
+    shares: dict[nn.Module, float] = {}
     for path, module in model.named_modules() if picks else ():
-        base = module.get_base_layer() if hasattr(type(module), "get_base_layer") else module  # type: ignore[operator]
+        base = module.get_base_layer() if hasattr(type(module), "get_base_layer") else module
         stacks = [weight for weight in base.parameters(recurse=False) if weight.dim() == 3]
         if stacks and type(base).__name__.endswith("Experts") and "shared" not in path:
             shares |= dict.fromkeys(module.modules(), min(1.0, (picks or 0) / len(stacks[0])))
