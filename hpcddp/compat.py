@@ -8,6 +8,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -117,6 +118,11 @@ def foreach_mul_(tensors: list[Tensor], factor: Tensor | float) -> None:
 def foreach_norm(tensors: list[Tensor], order: float, dtype: torch.dtype) -> tuple[Tensor, ...]:
     """`vector_norm` of each, fused where the device can."""
     return torch._foreach_norm(tensors, order, dtype=dtype)
+
+
+def scaled_mm(left: Tensor, right: Tensor, left_scale: Tensor, right_scale: Tensor, fast: bool) -> Tensor:
+    """The bfloat16 product of two scaled 8-bit matrices, the first row-major and the second column-major."""
+    return torch._scaled_mm(left, right, left_scale, right_scale, out_dtype=torch.bfloat16, use_fast_accum=fast)
 
 
 def inductor_is_deterministic() -> bool:
@@ -366,6 +372,22 @@ def reduce_unused_parameters(unit: Any) -> bool:
         return False
     unit.set_reduce_scatter_unused_params(True, recurse=False)
     return True
+
+
+def gather_as(unit: Any, shards: list[Tensor], dtype: torch.dtype | None) -> None:
+    """Has an FSDP unit gather these of its weights in another type from its next call on, or with None in their own.
+
+    FSDP's policy has one type for a whole unit, and takes gradients of only one. So these are widened on their way.
+    """
+    unit.reshard()
+    chosen, fields = set(map(id, shards)), ("all_gather_outputs", "_unsharded_param")
+    for each in unit._get_fsdp_state()._fsdp_param_group.fsdp_params:
+        if id(each.sharded_param) in chosen:
+            held = vars(each)
+            by_type = held.setdefault("hpcddp_gathered", {})  # an earlier call's graph needs its own tensors back
+            by_type[each.param_dtype] = {field: held.pop(field) for field in fields if field in held}
+            held.update(by_type.get(dtype, {"all_gather_outputs": []}), param_dtype=dtype)
+            each._get_grad_inner_tensor = partial(Tensor.to, dtype=each.sharded_param.dtype)
 
 
 def keep_missing_gradients(tensor: Tensor) -> None:

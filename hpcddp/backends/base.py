@@ -81,6 +81,10 @@ class Backend:
         """Whether the device is an accelerator that computes in bfloat16."""
         return self.choice.on_neuron
 
+    def has_fp8(self) -> bool:
+        """Whether the device has kernels for products of 8-bit matrices."""
+        return False
+
     def epsilon(self, precision: str) -> float:
         """The relative spacing of the coarsest arithmetic that a step may use on fp32 weights."""
         return torch.finfo(Precision.named(precision).compute).eps

@@ -63,6 +63,9 @@ class CudaBackend(Backend):
     def has_bf16(self) -> bool:
         return torch.cuda.is_bf16_supported(including_emulation=False)
 
+    def has_fp8(self) -> bool:
+        return torch.version.hip is None and torch.cuda.get_device_capability(self.device) >= (8, 9)
+
     def attention_kernels(self) -> list[AttentionKernel]:
         return [VarlenFlash(torch.cuda.get_device_capability(self.device)), Flex()]
 

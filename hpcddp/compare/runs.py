@@ -70,7 +70,7 @@ def _compare_tensors(a: Snapshot, b: Snapshot, rtol: float | None, atol: float |
 
     # A model that its own code cast to 16 bits rounds like a bf16 run, whatever the file's `precision` says.
     cast = any(types & STORAGE_RTOL.keys() for entry, _, types in measured if entry.name.startswith("weights/"))
-    precision = "bf16" if cast or "bf16" in (a.run.get("precision"), b.run.get("precision")) else "fp32"
+    precision = "bf16" if cast or {"bf16", "fp8"} & {a.run.get("precision"), b.run.get("precision")} else "fp32"
     largest_gradient = max((gap.scale for entry, gap, _ in measured if entry.name.startswith("grads/")), default=0.0)
     for entry, gap, dtypes in measured:
         relative, absolute = _defaults(entry.name.partition("/")[0], dtypes, precision, largest_gradient)

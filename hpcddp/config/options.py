@@ -140,8 +140,11 @@ class Options:
         "one more copy, evaluations add ema_loss and the like, and the run writes model-ema.h5",
     )
 
-    precision: Literal["auto", "fp32", "bf16"] = _option(
-        "auto", "speed", "bf16 is autocast over fp32 weights; auto is fp32, and for llm bf16 on accelerators with it"
+    precision: Literal["auto", "fp32", "bf16", "fp8"] = _option(
+        "auto",
+        "speed",
+        "of the products; trained weights stay fp32. fp8 is for the blocks, on GPUs that have it "
+        "(default: fp32; llm on an accelerator: bf16)",
     )
     compile: bool | None = _option(None, "speed", "use torch.compile (default: off; llm on cuda: on)")
     profile: str | None = _option(

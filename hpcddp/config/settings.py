@@ -58,8 +58,8 @@ class EngineConfig:
             raise UsageError(f"strategy {self.strategy!r} is unknown; use one of {', '.join(STRATEGIES)}.")
         if self.pipeline_schedule not in ("auto", "gpipe", "1f1b"):
             raise UsageError(f"pipeline schedule {self.pipeline_schedule!r} is unknown; use auto, gpipe or 1f1b.")
-        if self.precision not in ("fp32", "bf16"):
-            raise UsageError(f"precision {self.precision!r} is unknown; use fp32 or bf16.")
+        if self.precision not in ("fp32", "bf16", "fp8"):
+            raise UsageError(f"precision {self.precision!r} is unknown; use fp32, bf16 or fp8.")
         if not float(self.clip_norm_type) >= 1 or (self.clip_norm is not None and not self.clip_norm > 0):
             raise UsageError(
                 f"cannot clip to {self.clip_norm} in norm {self.clip_norm_type}; give a positive size and 1, 2 or inf."

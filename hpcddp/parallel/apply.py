@@ -19,6 +19,7 @@ from hpcddp.parallel.compiler import Compiled
 from hpcddp.parallel.decoder import find_decoder
 from hpcddp.parallel.expert_kernel import compute_experts
 from hpcddp.parallel.forward_pass import ForwardPass
+from hpcddp.parallel.fp8_layers import note_fp8, use_fp8
 from hpcddp.parallel.gradient_sync import GradientSync
 from hpcddp.parallel.lean_blocks import make_lean
 from hpcddp.parallel.memory import check_memory
@@ -27,6 +28,7 @@ from hpcddp.parallel.optimizer import OptimizerFactory, RankOptimizer, make_opti
 from hpcddp.parallel.owner_sum import OwnerSum, suits_owner_sum
 from hpcddp.parallel.pipeline import Pipeline
 from hpcddp.parallel.recompute import Recomputed, checkpoint_activations
+from hpcddp.parallel.rehearsal import rehearsal_for
 from hpcddp.parallel.replicate import BucketAllReduce, replicate
 from hpcddp.parallel.stages import LayersFunction, cut_stages
 from hpcddp.parallel.sync_batch_norm import synchronise
@@ -71,7 +73,9 @@ def split_model(world: World, recipe: Recipe, config: EngineConfig, mesh: Mesh) 
     def check_fits(built: nn.Module) -> None:
         check_memory(built, recipe.optimizer, config, mesh, backend.capacity())
 
-    initial = build_model(world.job, recipe.source, replicated, check_fits)
+    only_fp32 = config.strategy == "fsdp" and not backend.has_dtensor  # as torch_xla's FSDP demands
+    narrows = config.precision != "fp32" and not only_fp32
+    initial = build_model(world.job, recipe.source, replicated, check_fits, as_stored=narrows)
     module = initial.module
     model = ParallelModel(world, module, config, mesh)
     model.sources, model.own_step, model.edits_weights = initial.sources, recipe.own_step, recipe.own_step
@@ -80,10 +84,15 @@ def split_model(world: World, recipe: Recipe, config: EngineConfig, mesh: Mesh) 
     backend.prepare_model(module)
     copy_from_first(model.channel, model.buffers())
     weights = None if replicated else InitialWeights(model, initial.pending)
+    if config.strategy == "fsdp" and narrows:
+        model.rehearsal = rehearsal_for(module, backend, model.precision.compute)
+    no_fp8 = use_fp8(model) if model.precision.fp8 else None
     tensor = TensorSplit(model, recipe.tensor_plan) if mesh.tensor > 1 else None
     if recipe.forward_pass is not None:
         model.forward_pass = together(partial(recipe.forward_pass, model))
         model.root = model.forward_pass.root
+    if config.precision == "fp8":
+        note_fp8(model.forward_pass, no_fp8)
     compute_experts(model)
     if weights is not None and config.strategy == "fsdp" and not backend.has_dtensor:
         return _split_on_xla(model, recipe, weights)

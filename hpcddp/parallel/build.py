@@ -22,6 +22,7 @@ from hpcddp.parallel.loading.sources import common_sources
 from hpcddp.parallel.weights import replace_values, to_meta
 from hpcddp.storage.safetensors import StoredWeight
 from hpcddp.tensors.generators import SavedGenerators
+from hpcddp.tensors.precision import STORED
 
 _TRIAL_BYTES = 1 << 30
 ModelFactory = Callable[[], nn.Module]
@@ -101,12 +102,16 @@ def init_on_meta(budget: int) -> Iterator[set[int]]:
 
 
 def build_model(
-    job: Job, model: nn.Module | ModelFactory, replicated: bool, check_size: Callable[[nn.Module], None]
+    job: Job,
+    model: nn.Module | ModelFactory,
+    replicated: bool,
+    check_size: Callable[[nn.Module], None],
+    as_stored: bool = False,
 ) -> Built:
     """The model, with real weights on all ranks if `replicated`. Else rank 0 has those that are not pending.
 
     A large model is built twice: on the meta device, for `check_size`, and then with its weights.
-    Every rank must call it.
+    `as_stored` asks for `hold_as_stored`. Every rank must call it.
     """
     builders = job.topology.machine_ranks if replicated else 1
     whole_here = job.rank == 0 or replicated
@@ -117,7 +122,10 @@ def build_model(
     def build(factory: ModelFactory, budgets: Sequence[int], whole: bool = whole_here) -> Built:
         with job.progress.long("building the model"):
             generators.restore()  # ranks build more or less often, and must draw the same numbers the last time
-            return build_here(factory, budgets, whole, replicated)
+            made = build_here(factory, budgets, whole, replicated)
+        if as_stored and isinstance(made.module, nn.Module):
+            hold_as_stored(made.module)
+        return made
 
     def depending_on_draws(factory: ModelFactory, digests: dict[str, int]) -> list[str]:
         """On rank 0, the attributes that come out differently when it builds as the others do. Its rank is no such."""
@@ -181,11 +189,18 @@ def build_model(
     return built
 
 
+def hold_as_stored(model: nn.Module) -> None:
+    """Gives frozen weights the 16-bit type of their files, where the workload has marked it. It needs autocast."""
+    for weight in model.parameters():
+        if STORED in vars(weight) and not weight.requires_grad:
+            replace_values(weight, weight.to(vars(weight)[STORED]))
+
+
 def _load_pending(job: Job, built: Built) -> None:
     for name, parameter in built.module.named_parameters():
         if plain_name(name) in built.pending:
             job.progress.mark("reading the model's weights")
-            replace_values(parameter, built.pending.pop(plain_name(name)).values())
+            replace_values(parameter, built.pending.pop(plain_name(name)).values(parameter.dtype))
 
 
 def build_here(factory: ModelFactory, budgets: Sequence[int], whole_here: bool, replicated: bool = False) -> Built:

@@ -18,11 +18,13 @@ from hpcddp.parallel.blocks import sharding_units
 from hpcddp.parallel.buckets import make_buckets
 from hpcddp.parallel.called_parts import called_parts
 from hpcddp.parallel.fsdp_guard import FsdpGuard, refuse
+from hpcddp.parallel.fsdp_rounding import RoundedGathers
 from hpcddp.parallel.gradient_sync import GradientSync
 from hpcddp.parallel.model import ParallelModel
 from hpcddp.parallel.optimizer import RankOptimizer, is_torch_class
 from hpcddp.parallel.shard_errors import failed_on_a_shard, used_outside_its_block
 from hpcddp.parallel.sparse import sparse_weights
+from hpcddp.tensors.gradient_hooks import GradientHooks
 from hpcddp.tensors.nested import map_leaves, tensors_in
 
 _TO_PYTHON = ("item", "__float__", "__int__", "__bool__")
@@ -54,6 +56,8 @@ def shard(model: ParallelModel) -> None:
         narrow = any(weight.dtype.itemsize < model.precision.reduce.itemsize for weight in trained)
         policy = MixedPrecisionPolicy(reduce_dtype=model.precision.reduce if narrow else None)
         fully_shard(unit, mesh=device_mesh, ignored_params=ignored, mp_policy=policy)
+        if model.precision.mixed and unit is not root:  # whose weights stay gathered, and loss() may read them
+            RoundedGathers(model, unit)
     if mesh.index("stage"):
         root.register_forward_pre_hook(_own_inputs)
     for name, owner, attribute in slots:
@@ -135,7 +139,7 @@ class Fsdp(GradientSync):
         self._buckets = make_buckets(model, model.parameters.keys() - self._sharded.keys())
         self._units = [unit for unit in model.root.modules() if isinstance(unit, FSDPModule)]
         self._used: set[str] = set()
-        self._hooks = model.hook_gradients(self._note_gradient)
+        self._hooks = GradientHooks(model.root, model.parameters.items(), self._note_gradient, widened=False)
         self._guard = FsdpGuard(model, self._units, self._sharded)
         self._tied = self._groups_across_stages()
         for unit in self._units:

@@ -100,8 +100,8 @@ class FsdpGuard:
             self._suspicious |= before != self._versions[name]
             if not own.numel() or not (may_wait or self._suspicious):
                 continue
-            start, bits = index * -(-len(copy) // self._model.mesh.shard), _BITS[own.element_size()]
-            gathered, own = copy[start : start + len(own)].view(bits), own.view(bits)
+            start, bits = index * -(-len(copy) // self._model.mesh.shard), _BITS[copy.element_size()]
+            gathered, own = copy[start : start + len(own)].view(bits), own.to(copy.dtype).view(bits)
             if own.is_cpu and torch.equal(gathered, own):  # several times faster, where reading is free
                 continue
             differs = gathered.ne(own).any()

@@ -49,6 +49,8 @@ class ParallelModel:
         self.first_step = FirstStep(module)
         self.recomputed: list[Recomputed] = []  # the parts of the forward pass that backward runs again
         self.compiler = Compiler(self.backend)  # of the blocks and the loss, unless the root is compiled whole
+        # Names the weights of a block that a call only rounds, for fsdp, unless the workload has marked them.
+        self.rehearsal: Callable[[nn.Module, Any, Any], set[str]] | None = None
         self.checked = False  # the checks look at the current or last step, so it may wait for the device
         self.own_step = False  # the user's train_step may call any module, and backward, by itself
         self.edits_weights = False  # the user's code between updates may write to them

@@ -39,7 +39,7 @@ class InitialWeights:
         if name in self._sources:
             return read_slice(self._sources[name], dtype=values.dtype)
         if pending is not None and self._job.rank == 0:
-            values = pending.values()
+            values = pending.values(values.dtype)
         return from_first(self._job.channel, values)
 
     def _read_stored(self, pieces: Sequence[LocalTensor]) -> None:

@@ -42,6 +42,7 @@ class Kernels:
     not_used: Mapping[str, str]  # the kernels that the backend would have preferred, each with the reason
     experts: str | None = None
     compiled: tuple[str, ...] | None = None  # under --compile: the classes of the blocks, and "the loss"
+    products: str | None = None  # of the blocks' linear layers, under --precision fp8
 
 
 @dataclass(frozen=True, kw_only=True)

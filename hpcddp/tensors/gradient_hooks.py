@@ -29,14 +29,20 @@ class GradientHooks:
         parameters: Iterable[tuple[str, Tensor]],
         seen: Callable[[str, Tensor, Tensor], Any],
         first: bool = False,
+        widened: bool = True,
     ) -> None:
-        """`first` is for hooks that are made before all others, and must also run before them."""
-        self._seen, self._first = seen, first
+        """`first` is for hooks that are made before all others, and must also run before them.
+
+        FSDP may compute with a rounded copy of a parameter. `widened` shows its gradient in the parameter's own type.
+        """
+        self._seen, self._first, self._widened = seen, first, widened
         self._handles: list[RemovableHandle] = []
-        self._hooked: dict[str, Tensor] = {}
+        self._hooked: dict[tuple[str, torch.dtype], Tensor] = {}  # FSDP has a copy for each type that it gathers
+        self._types: dict[str, torch.dtype] = {}
         self._frozen: dict[str, Tensor] = {}
         sharded = {}
         for name, parameter in parameters:
+            self._types[name] = parameter.dtype
             if is_dtensor(parameter):
                 sharded[id(parameter)] = name
             else:
@@ -61,7 +67,7 @@ class GradientHooks:
         def gathered(*_: object) -> None:
             for name, owner, attribute in slots:
                 parameter = getattr(owner, attribute)
-                if self._hooked.get(name) is not parameter and not is_dtensor(parameter):
+                if self._hooked.get((name, parameter.dtype)) is not parameter and not is_dtensor(parameter):
                     self._hook(name, parameter)
 
         if self._first:
@@ -73,12 +79,18 @@ class GradientHooks:
         """A frozen weight gets its hook too, since a forward pass may unfreeze it in the middle of a step."""
         trains, inexact = parameter.requires_grad, parameter.is_floating_point() or parameter.is_complex()
         if trains or (inexact and type(parameter) is nn.Parameter and not parameter.is_inference()):
-            self._hooked[name] = parameter
+            self._hooked[name, parameter.dtype] = parameter
             parameter.requires_grad = True  # torch hooks no other tensor, and keeps the hook afterwards
-            self._handles.append(parameter.register_hook(InternalHook(self._seen, name, parameter)))
+            self._handles.append(parameter.register_hook(InternalHook(self._show, name, parameter)))
             parameter.requires_grad = trains
         else:
             self._frozen[name] = parameter
+
+    def _show(self, name: str, parameter: Tensor, gradient: Tensor) -> Any:
+        if not self._widened or parameter.dtype == self._types[name]:
+            return self._seen(name, parameter, gradient)
+        changed = self._seen(name, parameter, gradient.to(self._types[name]))
+        return None if changed is None else changed.to(gradient.dtype)
 
     def follow_unfrozen(self) -> None:
         """Also watch the parameters of other classes, such as quantised ones, that have been unfrozen since."""

@@ -41,4 +41,4 @@ def announce_source(job: Job, workload: Any, source: Path, exact: bool) -> None:
         with open_weights(source) as saved:
             return describe_source(workload, saved, SavedRun.of(source).fields, exact)
 
-    workload.hpcddp_source.update(job.channel.on_root(describe))
+    workload.hpcddp_source.update(job.channel.on_root(describe), path=source)

@@ -23,6 +23,7 @@ from hpcddp.engine.router_loss import judge
 from hpcddp.errors import UsageError
 from hpcddp.launch.logs import log
 from hpcddp.parallel.forward_pass import ForwardPass
+from hpcddp.parallel.fp8_layers import imitate_fp8
 from hpcddp.planning.choices import layout_of
 from hpcddp.training.resume import saved_layout
 from hpcddp.training.run_plan import RunPlan
@@ -105,7 +106,7 @@ def _spec(run_plan: RunPlan, engine: Engine) -> TrainingSpec:
     loss = run_plan.method("loss")
     return TrainingSpec(
         options=options,
-        build_model=partial(_plain_model, run_plan, model.forward_pass),
+        build_model=partial(_plain_model, run_plan, model.forward_pass, model.precision.fp8),
         build_optimizer=run_plan.build_optimizer,
         loss=partial(judge, loss) if model.forward_pass.amendment else loss,
         train_step=run_plan.method("train_step"),
@@ -119,8 +120,10 @@ def _spec(run_plan: RunPlan, engine: Engine) -> TrainingSpec:
     )
 
 
-def _plain_model(run_plan: RunPlan, forward_pass: ForwardPass) -> nn.Module:
+def _plain_model(run_plan: RunPlan, forward_pass: ForwardPass, fp8: bool) -> nn.Module:
     model = run_plan.build_plain_model()
+    if fp8:
+        imitate_fp8(model)
     if forward_pass.amendment is not None:
         forward_pass.amendment(ForwardPass(model), model)
     return model

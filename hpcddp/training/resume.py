@@ -160,7 +160,7 @@ def keep_held_out(workload: Any, checkpoint: Checkpoint | None, recorded: dict[s
     if hasattr(workload, "hpcddp_holdout"):
         workload.hpcddp_holdout.earlier = saved or {"files": [], "splits": []}
     if checkpoint and hasattr(workload, "hpcddp_resumed"):
-        workload.hpcddp_resumed.update(checkpoint.manifest)
+        workload.hpcddp_resumed.update(checkpoint.manifest, path=checkpoint.path)
 
 
 def check_data(job: Job, checkpoint: Checkpoint, run_plan: "RunPlan") -> None:

@@ -116,7 +116,9 @@ class PlainEngine:
         batches = map_leaves(Tensor.clone, list(share.batches))  # the model may write to them
         seed_generators(share.seed, "step", share.step, share.rank)
         others, self._generator = SavedGenerators(global_generators(with_torch=False)), torch.get_rng_state()
-        with torch.autocast("cpu", torch.bfloat16, enabled=self._options.precision == "bf16", cache_enabled=False):
+        with torch.autocast(
+            "cpu", torch.bfloat16, enabled=self._options.precision in ("bf16", "fp8"), cache_enabled=False
+        ):
             if train_step is not None:
                 self._reseed(derive_seed(self._seed_of(0), "train_step"))
                 train_step(self, *batches)

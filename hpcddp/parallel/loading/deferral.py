@@ -62,8 +62,11 @@ class Pending(NamedTuple):
     def stored(self) -> StoredWeight | None:
         return self.recipe.stored_as(self.view)
 
-    def values(self) -> Tensor:
-        return self.recipe.values(self.view)
+    def values(self, dtype: torch.dtype | None = None) -> Tensor:
+        """In the type that the parameter has by now. A frozen one that is kept as its file has it is never widened."""
+        if self.stored is not None and self.stored.dtype == dtype != self.view.dtype:
+            return read_slice(self.stored)
+        return self.recipe.values(self.view).to(dtype=dtype)
 
 
 class Deferral(ExitStack):

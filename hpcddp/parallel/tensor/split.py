@@ -19,6 +19,7 @@ from hpcddp.parallel.weights import replace_values
 from hpcddp.tensors.dropout import has_dropout
 from hpcddp.tensors.gradient_hooks import GradientHooks
 from hpcddp.tensors.layout import Layout
+from hpcddp.tensors.precision import ROUNDED
 
 PlanFunction = Callable[[nn.Module], Mapping[str, str]]
 
@@ -65,6 +66,8 @@ class TensorSplit:
         """Call once the parameters are final, and before anything else watches their gradients."""
         model, raw_names = self._model, {plain_name(name): name for name in self._sums.names}
         partial = [(raw, model.parameters[name]) for name, raw in raw_names.items() if name in model.parameters]
+        for _, parameter in partial:
+            vars(parameter)[ROUNDED] = False  # or under fsdp the ranks' sum would be rounded
         self._hooks = GradientHooks(model.root, partial, self._sums.complete, first=True)
 
     def verify(self, inputs: Any) -> None:

@@ -14,7 +14,6 @@ from hpcddp.errors import UsageError, name_some
 from hpcddp.parallel.loading.deferral import as_slices, repeatable_initialisation
 from hpcddp.storage.quantized import can_widen, plain_weights, quantization_in
 from hpcddp.storage.safetensors_header import files_at
-from hpcddp.tensors.precision import Precision
 from hpcddp.workloads.llm import adapters
 from hpcddp.workloads.llm.apart import keep_records_apart
 from hpcddp.workloads.llm.embeddings import grow_vocabulary, token_layers, untrained_rows, with_vocabulary
@@ -23,8 +22,6 @@ from hpcddp.workloads.llm.heads import in_head
 from hpcddp.workloads.llm.labelling import LlmLabels
 from hpcddp.workloads.llm.lora_targets import also_matching, choose_targets
 from hpcddp.workloads.llm.stock import auto_class, from_config, has_towers, quietly, without_towers
-
-_PRECISION = Precision()  # no value of --precision changes how the weights are stored
 
 
 def model_to_train(llm: LlmLabels) -> nn.Module:
@@ -35,9 +32,7 @@ def model_to_train(llm: LlmLabels) -> nn.Module:
         _check_growth(llm)
     if llm.from_scratch:
         with repeatable_initialisation():
-            model = from_config(
-                with_vocabulary(llm.model_config, llm.vocabulary_size), _PRECISION.stored, _has_towers(llm)
-            )
+            model = from_config(with_vocabulary(llm.model_config, llm.vocabulary_size), torch.float32, _has_towers(llm))
     else:
         model = _pretrained(llm)
         if grows:
@@ -54,7 +49,7 @@ def outline_of(config: Any, vocabulary_size: int | None = None, towers: bool = F
     """The stock model on the meta device, which has its names and shapes."""
     size = vocabulary_size or config.get_text_config().vocab_size
     with torch.device("meta"):
-        return from_config(with_vocabulary(config, size), _PRECISION.stored, towers)
+        return from_config(with_vocabulary(config, size), torch.float32, towers)
 
 
 def scoring_class(config: Any) -> str | None:
@@ -94,7 +89,7 @@ def _pretrained(llm: LlmLabels) -> Any:
             use_safetensors=True,
             use_kernels=False,  # or transformers swaps layers for kernels that it downloads from the Hub and runs
             output_loading_info=True,
-            dtype=_PRECISION.stored if llm.lora_rank is None else _PRECISION.frozen,
+            dtype=torch.float32,
             trust_remote_code=False,
         )
     if not _has_towers(llm):

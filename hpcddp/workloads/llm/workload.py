@@ -31,6 +31,7 @@ from hpcddp.workloads.llm.models import model_to_train, outline_of
 from hpcddp.workloads.llm.objective import FromLogits, Predictions, Terms
 from hpcddp.workloads.llm.options import DEFAULT_BETA
 from hpcddp.workloads.llm.pooling import read_rows
+from hpcddp.workloads.llm.precision import mark_weights, narrow_activations
 from hpcddp.workloads.llm.preferences import StartingLogProbs, dpo_terms, reads_starting_model
 from hpcddp.workloads.llm.repository import CONFIG_FILES, WEIGHT_FILES
 from hpcddp.workloads.llm.routing import add_router_loss, router_coefficient
@@ -66,6 +67,8 @@ class Llm(LlmLabels):
         if (scorer := self.scorer) is not None:
             sides = self.row_length // self.longest_sequence
             read_rows(family_of(model), sides if self._trial.problem else None, scorer.pad_token_id)
+        if not self._own_method("model"):  # which may change the weights, or use them otherwise
+            mark_weights(self, model)
         return model
 
     def dataset(self) -> TokenRows | None:
@@ -96,6 +99,8 @@ class Llm(LlmLabels):
     def hpcddp_forward_pass(self, model: ParallelModel) -> ForwardPass:
         """How batches go through the model. It is asked on every rank, before the model's blocks are transformed."""
         chosen = self._choose_pass(model)
+        if model.precision.mixed and not self._own_method("model"):
+            narrow_activations(model)
         if self._has_routers:
             add_router_loss(self, model, chosen, self._own_method(*_CALL_THE_MODEL))
         return chosen

@@ -20,6 +20,7 @@ from hpcddp.checks.reference.one_process import OneProcess
 from hpcddp.engine.engine import Engine
 from hpcddp.errors import format_bytes
 from hpcddp.parallel.build import build_here
+from hpcddp.parallel.fp8_layers import imitate_fp8
 from hpcddp.parallel.sync_batch_norm import synchronise
 from hpcddp.parallel.weights import to_meta
 from hpcddp.tensors.generators import SavedGenerators
@@ -135,6 +136,8 @@ class ModuleComparison:
             try:
                 model = self._second_copy(free)
                 synchronise(model)
+                if self._model.precision.fp8:
+                    imitate_fp8(model)
             except Exception as error:  # the check must not end the run
                 return f"no second copy of it could be built: {str(error).splitlines()[0]}"
         epsilon = self._model.backend.epsilon(self._model.config.precision)

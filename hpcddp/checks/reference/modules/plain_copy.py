@@ -109,7 +109,7 @@ class PlainCopy:
         """Compare each of a unit's calls, until `time.monotonic()` passes the deadline."""
         own, verdict = self.weights_of(unit.path), Verdict()
         for name, parameter in own.items():
-            replace_values(parameter, torch.empty_like(unit.weights[name]))
+            replace_values(parameter, torch.empty_like(unit.weights[name], dtype=parameter.dtype))
             parameter.requires_grad_(name not in unit.frozen)
         try:
             for number in range(1 if unit.path == WHOLE else unit.observed.calls[unit.path]):
@@ -187,7 +187,7 @@ class PlainCopy:
         rerun.calls.update({unit.path: unit.number})
         own = self.weights_of(unit.path)
         for name, parameter in own.items():
-            parameter.data.copy_(rerun.disturbed(unit.weights[name]))
+            parameter.data.copy_(rerun.disturbed(unit.weights[name].to(parameter.dtype)))
             parameter.grad = None
         arguments, attributes, leaves = unit.observed.start(unit.path, unit.number)
         self._set_attributes(attributes)
