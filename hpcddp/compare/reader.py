@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -66,13 +66,13 @@ class _BaseDataset:
     """A base model's weight, with as much of a dataset's interface as measuring needs."""
 
     def __init__(self, stored: FileTensor, held_as: str) -> None:
-        self._stored = stored
+        self._stored, self._array = stored, cache(stored.array)
         self.shape, self.size = stored.shape, math.prod(stored.shape)
         self.dtype = np.dtype(stored.numpy_type if held_as == stored.dtype else np.float32)
         self.attrs = {"dtype": stored.dtype if held_as == stored.dtype else "float32"}
 
     def __getitem__(self, index: Any) -> np.ndarray:
-        slab = self._stored.array()[index]
+        slab = self._array()[index]
         return slab if self.attrs["dtype"] == self._stored.dtype else widen(slab, self._stored.dtype).astype(self.dtype)
 
 

@@ -22,7 +22,7 @@ def check_frozen(base: BaseModel, weights: Tensors, stored: Tensors) -> None:
     referred = {plain_key(key) for reference in base.weights.values() for key in reference.keys}
     changed = base.changed or [
         key
-        for key, tensor in stored.items()  # what a run holds in full: fused experts, and tables with added rows
+        for key, tensor in stored.items()  # what a run holds in full, such as tables with added rows
         if key not in referred and not torch.equal(tensor.read().float(), _first_rows(weights[key], tensor).float())
     ]
     if changed:

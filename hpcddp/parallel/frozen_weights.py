@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from hpcddp.parallel.model import ParallelModel
 from hpcddp.storage.base_model import BaseModel, Reference
+from hpcddp.storage.joined import JoinedWeight
 from hpcddp.storage.safetensors import StoredWeight
-from hpcddp.storage.safetensors_header import FileTensor, file_tensors
+from hpcddp.storage.safetensors_header import FileTensor, file_tensors, find_tensor
 from hpcddp.tensors.digests import host_digest
 from hpcddp.tensors.fingerprint import fingerprint, fingerprints
 from hpcddp.tensors.host import dtype_name, from_array
@@ -36,11 +37,15 @@ class FrozenWeights:
         self._model, self._base = model, base
         # A workload may have loaded other models too, whose files a reader would not find.
         self._sources = {
-            name: (Path(source.path), source.key)
+            name: [(Path(each.path), each.key) for each in parts]
             for name, source in model.sources.items()
-            if name in model.parameters and name in model.index.frozen and type(source) is StoredWeight
-            if (source.model, source.revision, source.file) == (base.name, base.commit, Path(source.path).name)
+            if name in model.parameters and name in model.index.frozen and (parts := _as_stored(source))
+            if all(
+                (each.model, each.revision, each.file) == (base.name, base.commit, Path(each.path).name)
+                for each in parts
+            )
         }
+        self._paths = {path for parts in self._sources.values() for path, _ in parts}
         self._stamps = self._stamp_files()
         self._reading: Future[_Read] | None = self._start_reading()
         self._expected: dict[str, Digest] = {}  # that this rank's part has in the file
@@ -63,7 +68,7 @@ class FrozenWeights:
     def _stamp_files(self) -> Stamps:
         """What shows that a file has been written to, replaced or removed."""
         stamps: Stamps = {}
-        for path in {path for path, _ in self._sources.values()}:
+        for path in self._paths:
             with suppress(OSError):
                 status = os.stat(path)
                 stamps[path] = status.st_size, status.st_mtime_ns, status.st_ino
@@ -86,21 +91,22 @@ class FrozenWeights:
         """On a thread, which uses no device and no other rank. Peers on one node take turns at a tensor's digest."""
         model, read = self._model, _Read({}, {})
         files: dict[Path, dict[str, FileTensor]] = {}
-        for path in {path for path, _ in self._sources.values()}:
+        for path in self._paths:
             with suppress(OSError, ValueError):
                 files[path] = file_tensors(path)
-        for turn, (piece, (path, key)) in enumerate(zip(pieces, self._sources.values())):
+        for turn, (piece, parts) in enumerate(zip(pieces, self._sources.values())):
             if not threading.main_thread().is_alive():  # the run has ended without wanting them
                 break
-            name, stored = piece.name, files.get(path, {}).get(key)
-            if stored is None or not stored.has_array or stored.shape != piece.whole_shape:
+            name = piece.name
+            stored = find_tensor([files.get(path, {}).get(key) for path, key in parts], piece.whole_shape)
+            if stored is None:
                 read.references[name] = None
                 continue
             part = piece.cut(from_array(stored.array(), stored.dtype), piece.tensor.dtype)
             read.expected[name] = int(fingerprint(part)) if _stays_on_device(piece) else host_digest(part)
             nearby = [rank for rank in model.holders_of(name) if self._on_this_node(rank)]
             if nearby[turn % len(nearby)] == model.mesh.rank:
-                read.references[name] = self._reference(name, key, stored)
+                read.references[name] = self._reference(name, stored)
         return read
 
     def _finish_reading(self, reading: Future[_Read]) -> None:
@@ -117,11 +123,19 @@ class FrozenWeights:
         hosts = self._model.job.topology.hosts
         return hosts[rank] == hosts[self._model.mesh.rank]
 
-    def _reference(self, name: str, key: str, stored: FileTensor) -> Reference:
+    def _reference(self, name: str, stored: FileTensor) -> Reference:
         index = self._model.index
         names, dtype = [name, *index.aliases.get(name, [])], dtype_name(self._model.parameters[name].dtype)
         keys = index.keys.get(name, names)
-        return Reference(stored.path.name, key, stored.digest(), list(stored.shape), dtype, names, keys)
+        (file, key), *further = ([path.name, key] for path, key in self._sources[name])
+        return Reference(file, key, stored.digest(), list(stored.shape), dtype, names, keys, further)
+
+
+def _as_stored(source: StoredWeight) -> list[StoredWeight]:
+    """The tensors of the files that hold a weight's values as they are, in their order, if any do."""
+    if isinstance(source, JoinedWeight):
+        return source.end_to_end()
+    return [source] if type(source) is StoredWeight else []
 
 
 def _stays_on_device(piece: LocalTensor) -> bool:

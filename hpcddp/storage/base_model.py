@@ -14,7 +14,7 @@ from typing import Any
 
 from hpcddp.data.file_prints import file_digest
 from hpcddp.errors import UsageError
-from hpcddp.storage.safetensors_header import FileTensor, file_tensors
+from hpcddp.storage.safetensors_header import FileTensor, file_tensors, find_tensor
 
 FOLDER_VARIABLE = "HPCDDP_BASE_MODEL"
 
@@ -30,6 +30,12 @@ class Reference:
     dtype: str  # as the run holds it
     names: list[str]  # a tied weight has several
     keys: list[str]  # in state_dict()
+    further: list[list[str]] = field(default_factory=list)  # the file and key of each piece that follows the first
+
+    @property
+    def pieces(self) -> list[list[str]]:
+        """Experts that are one weight in the model may each have tensors of their own in the files."""
+        return [[self.file, self.key], *self.further]
 
 
 @dataclass
@@ -99,7 +105,7 @@ class BaseModel:
 
     @cached_property
     def _tensors(self) -> dict[str, dict[str, FileTensor]]:
-        names = {reference.file for reference in self.weights.values()}
+        names = {file for reference in self.weights.values() for file, _ in reference.pieces}
         folder, found = self.find(names), {}
         for name in sorted(names):
             try:
@@ -111,8 +117,8 @@ class BaseModel:
     def tensor(self, name: str) -> FileTensor:
         """Where a weight lies now. Its values count only once it has been verified."""
         reference = self.weights[name]
-        found = self._tensors[reference.file].get(reference.key)
-        if found is None or not found.has_array or list(found.shape) != reference.shape:
+        found = find_tensor([self._tensors[file].get(key) for file, key in reference.pieces], reference.shape)
+        if found is None:
             raise self.unusable(f"its {reference.file} has no {reference.key} of shape {reference.shape}")
         return found
 
@@ -120,7 +126,8 @@ class BaseModel:
         """`tensor`, having checked its digest."""
         found = self.tensor(name)
         if found.digest() != self.weights[name].xxh3_128:
-            raise self.unusable(f"{self.weights[name].key} in {found.path} has changed")
+            others = ", or another of the experts beside it," if self.weights[name].further else ""
+            raise self.unusable(f"{self.weights[name].key} in {found.path}{others} has changed")
         return found
 
     def verify(self, part: int = 0, parts: int = 1) -> None:

@@ -22,6 +22,17 @@ class JoinedWeight(StoredWeight):
         first: dict[str, Any] = {spec.name: getattr(pieces[0], spec.name) for spec in fields(StoredWeight)}
         return cls(**first | {"shape": shape}, pieces=tuple(pieces), dim=dim % len(shape))
 
+    def end_to_end(self) -> list[StoredWeight]:
+        """The stored tensors whose values follow each other in it. The list is empty if they lie in another way."""
+        stacks = [each.pieces for each in self.pieces if isinstance(each, JoinedWeight) and each.dim == 0]
+        if self.dim == 0:
+            found = list(self.pieces)
+        elif self.dim == 1 and {len(each) for each in stacks} == {self.shape[0]} and len(stacks) == len(self.pieces):
+            found = [piece for of_one_expert in zip(*stacks) for piece in of_one_expert]
+        else:
+            found = []
+        return found if len(found) > 1 and all(type(piece) is StoredWeight for piece in found) else []
+
     def read(self, ranges: list[range], values: Tensor) -> None:
         dim, wanted, start = self.dim, ranges[self.dim], 0
         for piece in self.pieces:

@@ -6,10 +6,12 @@ The library does not tell a tensor's place in its file, which digests and NumPy'
 import json
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import xxhash
 
 from hpcddp.data.file_prints import file_digest
 from hpcddp.errors import UsageError
@@ -53,6 +55,31 @@ class FileTensor:
 
     def digest(self) -> str:
         return file_digest(self.path, self.offset, self.nbytes)
+
+
+@dataclass(frozen=True)
+class _EndToEnd(FileTensor):
+    """Its path and offset are those of its first piece."""
+
+    pieces: tuple[FileTensor, ...]
+
+    def array(self) -> np.ndarray:
+        return np.concatenate([piece.array().ravel() for piece in self.pieces]).reshape(self.shape)
+
+    def digest(self) -> str:
+        return xxhash.xxh3_128_hexdigest("".join(piece.digest() for piece in self.pieces).encode())
+
+
+def find_tensor(found: Sequence[FileTensor | None], shape: Sequence[int]) -> FileTensor | None:
+    """The tensor of this shape that is the one which was found, or several laid end to end. None if there is none."""
+    pieces = tuple(piece for piece in found if piece is not None and piece.has_array)
+    if len(pieces) < len(found) or len({piece.dtype for piece in pieces}) > 1:
+        return None
+    first, size = pieces[0], sum(math.prod(piece.shape) for piece in pieces)
+    if len(pieces) == 1:
+        return first if first.shape == tuple(shape) else None
+    whole = _EndToEnd(first.path, first.offset, sum(each.nbytes for each in pieces), tuple(shape), first.dtype, pieces)
+    return whole if size == math.prod(shape) else None
 
 
 def file_tensors(path: Path) -> dict[str, FileTensor]:

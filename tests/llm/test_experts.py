@@ -1,5 +1,6 @@
 """Mixtures of experts in one process: the router loss, the experts' kernels and adapters, and a collapsed router."""
 
+import h5py
 import peft
 import pytest
 import torch
@@ -14,6 +15,7 @@ from hpcddp.workloads.llm import Llm, routing
 from hpcddp.workloads.llm.adapters import lora_layers
 from tests import oracle
 from tests.launching import metrics_of, result_of
+from tests.llm.bases import change_tensors
 from tests.llm.compilers import Counting, calls
 from tests.llm.preferences import PAIRS
 from tests.llm.routed import COEFFICIENT, MIXTURES, SGD_FLAGS, save_mixture, train_by_record
@@ -167,6 +169,20 @@ def test_lora_targets_may_name_the_experts_matrices(family, targets, adapted):
     loaded = peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained(folder), "out")
     tokens = torch.arange(9)[None]
     assert torch.allclose(loaded(tokens).logits, model(tokens).logits, atol=1e-4)
+
+
+def test_a_lora_run_leaves_frozen_experts_in_the_base_s_files_and_notices_a_change_to_any():
+    folder = save_mixture("base", "qwen3_moe", num_experts=12)
+    for steps in (1, 2):
+        assert main(command(folder, f"--steps {steps} --lora-rank 2 --resume")) == 0
+    assert_as_plain(folder, 2, lora_rank=2)
+    with h5py.File("run/model.h5") as file:
+        names = []
+        file.visititems(lambda name, item: names.append(name) if isinstance(item, h5py.Dataset) else None)
+    assert {"lora_" in name for name in names if "experts" in name} == {True}
+    assert main(["compare", "run", "run"]) == 0
+    change_tensors(folder, lambda tensors: tensors["model.layers.1.mlp.experts.10.up_proj.weight"].add_(1))
+    assert "has changed" in refusal("export", "run", "out")
 
 
 def test_a_router_that_peft_cannot_adapt_is_refused():

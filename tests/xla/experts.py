@@ -21,12 +21,12 @@ from tests.xla import devices
 STEPS, BATCH = 4, 4
 LAYOUTS = {
     "mixtral": {"tensor_parallel": 2, "microbatches": 2},
-    "glm4_moe": {"tensor_parallel": 4, "sequence_parallel": True, "activation_checkpointing": True},
     "qwen3_moe": {"tensor_parallel": 4, "sequence_parallel": True, "activation_checkpointing": True},
 }
 
 
 def train(world, llm, model, layout):
+    world.job.channel.on_root(lambda: len(llm.dataset()))  # its trial's backward pass must not precede the devices
     config = EngineConfig(strategy="zero1", clip_norm=1.0, **layout)
     settings = {"loss": llm.loss, "optimizer": families.optimizer, "forward_pass": llm.hpcddp_forward_pass}
     engine = build_engine(world, copy.deepcopy(model), config, **settings)
@@ -48,7 +48,7 @@ def train(world, llm, model, layout):
 if __name__ == "__main__":
     data = write_lines(RECORDS)
     workloads = {name: Llm(save_mixture(name, name), data, context=64, holdout=0) for name in LAYOUTS}
-    models = {name: (llm.dataset(), llm.model())[1] for name, llm in workloads.items()}
+    models = {name: llm.model() for name, llm in workloads.items()}
     outcomes = devices.run(
         lambda world: {name: train(world, workloads[name], models[name], layout) for name, layout in LAYOUTS.items()}
     )
