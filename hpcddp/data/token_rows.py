@@ -73,11 +73,14 @@ class TokenRows(Dataset[Sample]):
         return len(self.rows)
 
     def __getitem__(self, index: int) -> Sample:
-        records = self.records(index)
+        records = self._laid_out(self.records(index))
         sample = self.make_sample(records)
         if self.value_of is None:
             return sample
         return with_sequences(sample, records, [self.value_of(each) for each in self.rows.sequences(index)])
+
+    def _laid_out(self, records: list[Record]) -> list[Record]:
+        return records
 
     def records(self, index: int) -> list[Record]:
         """The tokens of each record of a row, and which of them are trained on."""

@@ -45,6 +45,7 @@ def weights(run="run"):
         ("llama", ["--attention", "eager"]),
         ("gpt2", []),  # which has dropout, and a table of positions
         ("mistral", []),
+        ("bloom", ["--no-pack", "--reference", "1"]),  # whose records cannot share a row
     ],
 )
 def test_dpo_equals_a_plain_loop(family, more):
@@ -128,7 +129,8 @@ def test_sharing_a_prompt_under_a_kernel_in_bf16_raises_no_alarm(base, monkeypat
         assert main(command(base, "--precision", "bf16", "--replay", "1")) == 0
     result, (_, losses) = result_of("run"), train_plainly(base)
     assert result["kernels"]["attention"] == "varlen_flash" and result["checks"]["reference"]["status"] == "passed"
-    assert [line["loss"] for line in metrics_of("run")] == pytest.approx(losses, abs=1e-2)
+    # The base is exact in bf16, so the first small updates are rounded away until they add up in the masters.
+    assert [line["loss"] for line in metrics_of("run")] == pytest.approx(losses, abs=2e-2)
 
 
 def test_a_longer_run_has_the_same_starting_model_read_the_rest(base):

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 import xxhash
-from torch import nn
+from torch import Tensor, nn
 
-from hpcddp.data.token_rows import IGNORED, Record, with_sequences
+from hpcddp.data.token_rows import IGNORED, Record, TokenRows, with_sequences
 from hpcddp.data.token_store import TokenStore
 from hpcddp.workloads.llm.objective import FromLogits, Predictions, Terms
 
@@ -63,3 +65,23 @@ class StartingLogProbs:
         tokens, trained = store[sequence]
         total = self.sum_of(key_of((tokens, trained)))
         return math.nan if total is None else total / int(trained.sum())
+
+
+class RowsInHalves(TokenRows):
+    """One pair in each row, whose second half begins with the rejected side. See `read_halves`."""
+
+    def _laid_out(self, records: list[Record]) -> list[Record]:
+        (tokens, trained), rejected = records
+        padding = (0, self.rows.context // 2 - len(tokens))
+        return [(np.pad(tokens, padding), np.pad(trained, padding)), rejected]
+
+
+def read_halves(model: nn.Module) -> None:
+    """Has a model that cannot keep records apart take each half of a row as a row of its own."""
+    model.forward = partial(_forward_in_halves, model)
+
+
+def _forward_in_halves(model: nn.Module, input_ids: Tensor, **keywords: Any) -> Any:
+    output = type(model).forward(model, input_ids=input_ids.reshape(2 * len(input_ids), -1), **keywords)
+    output.logits = output.logits.unflatten(0, (-1, 2)).flatten(1, 2)
+    return output

@@ -32,7 +32,13 @@ from hpcddp.workloads.llm.objective import FromLogits, Predictions, Terms
 from hpcddp.workloads.llm.options import DEFAULT_BETA
 from hpcddp.workloads.llm.pooling import read_rows
 from hpcddp.workloads.llm.precision import mark_weights, narrow_activations
-from hpcddp.workloads.llm.preferences import StartingLogProbs, dpo_terms, reads_starting_model
+from hpcddp.workloads.llm.preferences import (
+    RowsInHalves,
+    StartingLogProbs,
+    dpo_terms,
+    read_halves,
+    reads_starting_model,
+)
 from hpcddp.workloads.llm.repository import CONFIG_FILES, WEIGHT_FILES
 from hpcddp.workloads.llm.routing import add_router_loss, router_coefficient
 from hpcddp.workloads.llm.scores import RecordScores, RowsWithTypes, class_terms, number_terms, reward_terms
@@ -67,6 +73,8 @@ class Llm(LlmLabels):
         if (scorer := self.scorer) is not None:
             sides = self.row_length // self.longest_sequence
             read_rows(family_of(model), sides if self._trial.problem else None, scorer.pad_token_id)
+        if self._in_halves:
+            read_halves(family_of(model))
         if not self._own_method("model"):  # which may change the weights, or use them otherwise
             mark_weights(self, model)
         return model
@@ -153,7 +161,7 @@ class Llm(LlmLabels):
     def hpcddp_samples(self) -> tuple[TokenRows | None, TokenRows | None]:
         """The training rows and the held-out ones, as data sets."""
         has_types = self.gives_scores and is_encoder(self.config) and getattr(self.config, "type_vocab_size", 0) > 1
-        kind = RowsWithTypes if has_types else TokenRows
+        kind = RowsWithTypes if has_types else RowsInHalves if self._in_halves else TokenRows
         training, held_out = (
             None if rows is None else kind(rows, self._sample_form, self._values(rows)) for rows in self.rows
         )
@@ -185,6 +193,10 @@ class Llm(LlmLabels):
             return partial(self.hpcddp_starting_log_probs.mean_of, rows.store)
         return None if self.objective == "sft" else no_value
 
+    @property
+    def _in_halves(self) -> bool:
+        return self.objective == "dpo" and self._trial.problem is not None
+
     @cached_property
     def _trial(self) -> Trial:
         return self._try(self.config)
@@ -213,8 +225,8 @@ class Llm(LlmLabels):
             form = replace(form, weighs="tokens" if self.objective == "sft" else "records")
         if self.gives_scores:  # the model finds the records by their positions
             return form
-        if self.reads_pairs and trial.problem:
-            raise UsageError(f"a pair cannot share a row of {self.base_model}: {trial.problem}; use another model.")
+        if self._in_halves:
+            return SampleForm(context, positions=False)
         positions = self.packed or self.reads_pairs or (not trial.problem and context <= LONGEST_OPTIONAL_MASK)
         masked = positions and (trial.why_masks_in_samples or self._own_method(*_CALL_THE_MODEL))
         return replace(form, positions=positions, masks=self._masks if masked else None)

@@ -42,6 +42,12 @@ def test_each_layout(command, job, folder, flags, layout):
     assert_as_plain(command, job, folder, 2)
 
 
+def test_a_family_whose_records_cannot_share_a_row(command, job, folder, flags):
+    job.channel.on_root(lambda: save_model(folder / "base", "bloom"))
+    command(f"{flags} --no-pack --global-batch-size {len(PAIRS)} --steps 2 --strategy fsdp")
+    assert_as_plain(command, job, folder, 2)
+
+
 def test_the_starting_models_pass_serves_other_layouts(command, job, folder, flags):
     layouts = ["--strategy zero1", "--strategy fsdp --tensor-parallel 2", "--stages 2", "--strategy fsdp"]
     for steps, layout in zip(range(1, STEPS + 1), layouts):
