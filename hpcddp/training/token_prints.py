@@ -3,6 +3,7 @@
 Checkpoints hold such digests, so the rows are laid out here and not by the workload, whose samples may change form.
 """
 
+import json
 from collections.abc import Iterable, Mapping
 from importlib import metadata
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from hpcddp import __version__
+from hpcddp.data.packing import Rows
 from hpcddp.data.sample_digests import sample_digest
 
 _LONGEST_MASKED_ROW = 16_384  # a longer row's mask takes over a gigabyte, so no run had them
@@ -23,7 +25,7 @@ def tokenized_by() -> dict[str, str]:
 def token_prints(workload: Any, indices: Iterable[int], form: str = "tokens") -> dict[str, str]:
     """The digests of these training rows. `form` is one of those that `prints_like` tries."""
     rows = workload.rows[0]
-    return {str(index): _digest(rows.records(index), workload, form) for index in indices if index < len(rows)}
+    return {str(index): _digest(rows, index, workload, form) for index in indices if index < len(rows)}
 
 
 def prints_like(workload: Any, saved: Mapping[str, str]) -> dict[str, str]:
@@ -36,15 +38,17 @@ def prints_like(workload: Any, saved: Mapping[str, str]) -> dict[str, str]:
     return prints
 
 
-def _digest(records: Iterable[tuple[np.ndarray, np.ndarray]], workload: Any, form: str) -> str:
+def _digest(rows: Rows, index: int, workload: Any, form: str) -> str:
     row, positions = np.zeros((2, workload.row_length), np.int64)
     targets, start = np.full_like(row, -100), 0
-    for tokens, trained in records:
+    for tokens, trained in rows.records(index):
         stop = start + len(tokens)
         row[start:stop], positions[start:stop] = tokens, np.arange(len(tokens))
         targets[start : stop - 1] = np.where(trained[1:], row[start + 1 : stop], -100)
         start = stop
     masks = _masks(positions, workload.config.get_text_config()) if form == "masks" else []
+    if workload.objective == "classify":
+        targets = np.frombuffer(json.dumps(list(map(rows.store.label, rows.sequences(index)))).encode(), np.uint8)
     return sample_digest([*masks, row, *([] if form == "tokens" else [positions]), targets])
 
 

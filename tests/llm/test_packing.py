@@ -98,7 +98,8 @@ def test_attention_that_a_family_lacks_is_refused():
 
 def test_a_model_that_sees_ahead_is_refused():
     with pytest.raises(UsageError, match="attends to later tokens"):
-        Llm(save_model("model", "bert"), write_lines(RECORDS), pack=False).prepare()
+        base = save_model("model", "gemma3_text", use_bidirectional_attention=True)
+        Llm(base, write_lines(RECORDS), pack=False).prepare()
 
 
 class Operations(TorchDispatchMode):

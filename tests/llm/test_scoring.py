@@ -41,7 +41,7 @@ def predictions(*more):
     ("family", "records", "pack"),
     [
         ("llama", CLASSES, True),
-        ("llama", PAIRS, True),
+        ("mixtral", PAIRS, True),
         ("gpt2", NUMBERS, False),
         ("bert", TWO_TEXTS, True),
         ("roberta", PAIRS, True),
@@ -221,6 +221,17 @@ def test_predictions_give_each_records_number_though_some_are_left_out():
     assert predictions("--eval-data", other)["records"].tolist() == [0, 2]
     other = tiny.write_lines([{"text": "dog", "label": "fine"}], "other.jsonl")
     assert "have the label fine" in refusal("evaluate", "run", "--backend", "cpu", "--eval-data", other)
+
+
+def test_a_resumed_run_notices_other_labels(capsys):
+    base = save_base("base", "distilbert")
+    train(base, CLASSES)
+    train(
+        base,
+        [record | {"label": other["label"]} for record, other in zip(CLASSES, CLASSES[::-1])],
+        "--resume --steps 3",
+    )
+    assert "the data set has changed" in "".join(capsys.readouterr())
 
 
 def test_a_data_sets_own_class_names_keep_their_numbers():

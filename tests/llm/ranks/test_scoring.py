@@ -45,3 +45,14 @@ def test_each_step_on_another_layout(command, job, folder, monkeypatch, family, 
         with h5py.File(found) as file:
             name, wanted = ("rejected", wanted[:, 1]) if records is PAIRS else ("logits", wanted)
             assert file["outputs"][name][()] == pytest.approx(wanted, abs=1e-5)
+
+
+def test_tensor_ranks_drop_alike_outside_their_slices(command, job, folder, monkeypatch):
+    monkeypatch.setenv("HPCDDP_CACHE", str(folder / "cache"))
+    rates = {"hidden_dropout_prob": 0.2, "attention_probs_dropout_prob": 0.2}
+    base = job.channel.on_root(lambda: scoring.save_base(folder / "base", "bert", **rates))
+    data = job.channel.on_root(lambda: scoring.write_data(CLASSES, folder))
+    flags = job.channel.on_root(lambda: scoring.flags(base, data, CLASSES))
+    result = command(f"{flags} {SEQUENCE} --steps 2 --parity-every 1 --replay 1 --reference 1 --audit")
+    checks = [result["checks"][name]["status"] for name in ("replicas", "replay", "reference", "reduction")]
+    assert checks == ["passed"] * 4 and not result["warnings"]
