@@ -77,7 +77,9 @@ class LlmOptions:
         "learn the records, prefer the chosen answers, score them, or give labels", "sft"
     )
     beta: float | None = _option("for dpo: the higher, the nearer the model stays to its start; if unset, 0.1")
-    router_loss: float | None = _option("the weight of a mixture of experts' balance loss; if unset, the model's own")
+    router_loss: float | None = _option(
+        "the weight of a mixture of experts' balance loss; if unset, the model's own, and none under reward or classify"
+    )
 
     hpcddp_transformer = True
 

@@ -20,7 +20,10 @@ _COEFFICIENTS = ("router_aux_loss_coef", "aux_loss_coef")
 
 
 def router_coefficient(llm: LlmOptions, outline: Any) -> float:
-    """`--router-loss`, or else the model's own. A family has one only if transformers has a balance loss for it."""
+    """`--router-loss`, or else the model's own. A family has one only if transformers has a balance loss for it.
+
+    A classifier or a reward model has none of its own, as in transformers.
+    """
     families = (sys.modules.get(type(module).__module__) for module in outline.modules())
     has_loss = any(hasattr(family, "load_balancing_loss_func") for family in families)
     if llm.router_loss and not has_loss:
@@ -37,7 +40,7 @@ def router_coefficient(llm: LlmOptions, outline: Any) -> float:
             )
         return earlier
     own = (getattr(owner, name, None) for owner in (llm.config.get_text_config(), outline) for name in _COEFFICIENTS)
-    default = next((value for value in own if value is not None), 0) if has_loss else 0
+    default = next((value for value in own if value is not None), 0) if has_loss and not llm.gives_scores else 0
     return float(default if llm.router_loss is None else llm.router_loss)
 
 

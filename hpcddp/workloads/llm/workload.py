@@ -207,7 +207,7 @@ class Llm(LlmLabels):
     @cached_property
     def _has_routers(self) -> bool:
         with torch.random.fork_rng(devices=[]):
-            outline = outline_of(copy.deepcopy(self.config))
+            outline = outline_of(self.model_config)
         router_coefficient(self, outline)  # refuses a --router-loss that this model cannot have
         return bool(find_routers(outline))
 
