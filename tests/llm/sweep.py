@@ -9,6 +9,7 @@ import json
 import os
 import sys
 import tempfile
+import traceback
 import warnings
 from contextlib import redirect_stderr, redirect_stdout
 from functools import cache, partial
@@ -32,7 +33,7 @@ from tests.llm.checkpoints import POPULAR, load_published, save_published
 from tests.llm.family_page import page
 from tests.llm.tiny import RECORDS, write_lines
 
-STEPS, BATCH, CLIP, RATE, CONTEXT, TOLERANCE = 5, 4, 0.25, 0.1, 64, 1e-5
+STEPS, BATCH, CLIP, RATE, CONTEXT, TOLERANCE = 5, 4, 0.05, 0.5, 64, 1e-5
 LAYOUTS = {
     "ddp": "--strategy ddp",
     "fsdp": "--strategy fsdp",
@@ -94,6 +95,10 @@ def compare(job, folder, family, layout, plain=None, **changes):
                 status = main(words.split())
             except SystemExit as leaving:
                 status = leaving.code
+            except Exception:
+                if job.size > 1:  # the other ranks may be waiting for this one
+                    raise
+                status, _ = 1, traceback.print_exc()
         log = "".join(job.channel.allgather(printed.getvalue()))
         if status != 2 or "add --no-pack" not in log:
             break

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from hpcddp.errors import UsageError
 from hpcddp.workloads.llm.heads import scores_text
 
 
@@ -70,11 +71,36 @@ def body_of(model: Any) -> Any:
     return body
 
 
+class _NeedsTower(UsageError, AttributeError):
+    pass
+
+
+class _Absent:
+    """Stands where a tower was. Some models ask for its device or its dtype even when they are given only text."""
+
+    def __init__(self, body: Any, path: str) -> None:
+        self._body, self._path = body, path
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("device", "dtype"):
+            return getattr(self._body, name)
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self()
+
+    def __call__(self, *_: Any, **__: Any) -> Any:
+        raise _NeedsTower(
+            f"the model uses its {self._path}, which is not loaded for training on text. Use another model, or a "
+            "subclass of hpcddp.Llm whose model() loads the whole."
+        )
+
+
 def without_towers(model: Any) -> Any:
     """Removes all that lies beside the text model and the output layer, in place. The rest keeps its names."""
     for path in tower_paths(model):
         owner, _, name = path.rpartition(".")
-        setattr(model.get_submodule(owner), name, None)
+        delattr(model.get_submodule(owner), name)
+        setattr(model.get_submodule(owner), name, _Absent(body_of(model), path))
     for module in filter(_embeds_tokens, model.modules()):
         module.requires_grad_(False)
     return model
