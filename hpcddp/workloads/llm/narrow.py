@@ -12,6 +12,12 @@ _VOCABULARY = 64
 _MOST_PARAMETERS = 200_000_000
 _HEADS = ("num_attention_heads", "num_key_value_heads")
 _INNER_SIZES = ("intermediate_size", "ffn_dim", "ffn_hidden_size", "n_inner", "dff", "intermediate_size_mlp", "_rank")
+_RECURRENT = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+}
 
 
 class NoCopy(Exception):
@@ -47,6 +53,7 @@ def _narrowed(config: Any, window: int, narrowness: str) -> Any:
         head = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
         head = head if narrowness == "heads" else 16
         sizes |= dict.fromkeys(_HEADS, 2) | {"head_dim": head, "hidden_size": 2 * head, "rotary_dim": 8}
+        sizes |= _RECURRENT
         if hasattr(text, "qk_rope_head_dim"):  # latent attention, where head_dim is only the rotary part
             del sizes["head_dim"]
     for name, size in sizes.items():

@@ -50,7 +50,8 @@ def from_config(config: Any, dtype: torch.dtype = torch.float32, towers: bool = 
             model.set_submodule(path, made[module])
         elif _embeds_tokens(module):
             model.set_submodule(path, type(module)(module.config, body.config))
-    model.init_weights()
+    made[body]._init_weights(new_head)  # noqa: SLF001
+    model.tie_weights()
     return without_towers(model)
 
 

@@ -24,7 +24,7 @@ from hpcddp.workloads.llm.kernels import KernelUse, NoKernel
 from hpcddp.workloads.llm.loss import Shaping
 from hpcddp.workloads.llm.narrow import NoCopy, narrow_copy
 from hpcddp.workloads.llm.shared_prompts import share_prompts
-from hpcddp.workloads.llm.stock import body_of, quietly
+from hpcddp.workloads.llm.stock import auto_class, body_of, quietly
 
 # An unpacked row gets a mask only to spare the model a read on the host. In a longer one the mask costs more.
 LONGEST_OPTIONAL_MASK = 4096
@@ -72,6 +72,11 @@ def try_family(config: Any, context: int, attention: str | None) -> Trial:
 
 def check_rows(config: Any, name: str, context: int, packed: bool, trial: Trial) -> None:
     """Refuses a model that sees later tokens, or whose results would depend on the rest of the row or of the batch."""
+    if not trial.model_class and auto_class(config).__name__ == "AutoModelForMultimodalLM":
+        raise UsageError(
+            f"{name} ({config.model_type}) is not known to work on text alone, since {trial.problem}; give "
+            "--base-model a causal language model."
+        )
     if trial.sees_ahead:
         raise UsageError(
             f"{name} attends to later tokens, so it would read the token that it is to predict; give --base-model a "
