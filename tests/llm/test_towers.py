@@ -10,10 +10,12 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+import transformers
 
 import hpcddp
 from hpcddp.cli import main
 from hpcddp.workloads.llm import Llm
+from hpcddp.workloads.llm.trial import try_family
 from tests.archives import unpack
 from tests.launching import metrics_of, result_of
 from tests.llm.bases import tensors_in
@@ -86,3 +88,12 @@ def test_a_released_run_resumes_exports_and_starts_another(run, capsys):
     assert main(f"{command} --init-from {run}-finished --steps 1 --lr 1e-12 --out next".split()) == 0
     assert metrics_of("next")[-1]["eval"]["loss"] == loss and "warning" not in capsys.readouterr().err
     assert not in_tower(hpcddp.load_weights("next"))
+
+
+def test_gemma_4_at_its_published_size_takes_the_fast_path():
+    """Its layers differ in their heads, which the narrow copy and the count of operations must allow for."""
+    text = {"attention_k_eq_v": True, "num_global_key_value_heads": 2, "num_hidden_layers": 6, "use_cache": False}
+    config = transformers.AutoConfig.for_model("gemma4", text_config=text, vision_config={})
+    trial = try_family(config, 4096, None)
+    assert (trial.problem, trial.why_no_objective, trial.why_no_kernel, trial.why_not_by_record) == (None,) * 4
+    assert Llm(save_published("base", "gemma4"), write_lines(RECORDS), context=64).flops_per_sample > 0

@@ -56,16 +56,22 @@ def _products(layers: Iterable[nn.Module], active: dict[nn.Module, float]) -> fl
 
 def _attention(config: Any, lengths: np.ndarray) -> float:
     """For records of these lengths, in which a token sees those before it, or in an encoder all, up to a window."""
-    heads = getattr(config, "num_attention_heads", None)
-    if not heads:
-        return 0.0
-    size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    # Two products, for the scores and the values, and twice as many in backward.
-    per_pair = 6 * heads * (getattr(config, "qk_head_dim", size) + getattr(config, "v_head_dim", size))
-    reaches = {"full_attention": np.inf, "sliding_attention": getattr(config, "sliding_window", None) or np.inf}
-    pairs = 0.0
-    for kind in getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers:
-        seen = np.minimum(lengths, reaches.get(kind, 0))
-        earlier = (seen * (seen + 1) / 2 + (lengths - seen) * seen).sum()
-        pairs += 2 * earlier - lengths.sum() if is_encoder(config) else earlier
-    return float(per_pair * pairs)
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * getattr(config, "num_hidden_layers", 0)
+    total = 0.0
+    for number, kind in enumerate(kinds):
+        own = config.per_layer_config[number] if getattr(config, "is_heterogeneous", False) else config
+        heads = getattr(own, "num_attention_heads", None)
+        if not heads:
+            continue
+        size = getattr(own, "head_dim", None) or own.hidden_size // heads
+        # Two products, for the scores and the values, and twice as many in backward.
+        per_pair = 6 * heads * (getattr(own, "qk_head_dim", size) + getattr(own, "v_head_dim", size))
+        reaches = {"full_attention": np.inf, "sliding_attention": getattr(own, "sliding_window", None) or np.inf}
+        if kind == "chunked_attention":
+            chunks, rest = np.divmod(lengths, own.attention_chunk_size)
+            earlier = (chunks * own.attention_chunk_size * (own.attention_chunk_size + 1) + rest * (rest + 1)).sum() / 2
+        else:
+            seen = np.minimum(lengths, reaches.get(kind, 0))
+            earlier = (seen * (seen + 1) / 2 + (lengths - seen) * seen).sum()
+        total += per_pair * (2 * earlier - lengths.sum() if is_encoder(config) else earlier)
+    return float(total)

@@ -45,10 +45,14 @@ def narrow_copy(config: Any, window: int) -> Any:
 def _narrowed(config: Any, window: int, narrowness: str) -> Any:
     narrow = copy.deepcopy(config)
     text = narrow.get_text_config()
+    if varying := getattr(
+        text, "per_layer_attributes", None
+    ):  # such as Gemma 4's heads; they can be read only by layer
+        layers, text.per_layer_config = list(text.per_layer_config), None
     sizes = {name: 32 for name in vars(text) if name.endswith(_INNER_SIZES)}
     sizes |= {"vocab_size": _VOCABULARY, "vocab_size_per_layer_input": _VOCABULARY}
     sizes |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "sliding_window": window}
-    sizes |= {"attention_chunk_size": window, "floor_scale": 4}
+    sizes |= {"attention_chunk_size": window, "floor_scale": 4, "hidden_size_per_layer_input": 8}
     if narrowness != "neither":
         head = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
         head = head if narrowness == "heads" else 16
@@ -61,6 +65,9 @@ def _narrowed(config: Any, window: int, narrowness: str) -> Any:
         derived = isinstance(getattr(type(text), name, None), property)
         if isinstance(current, int) and current and not derived:
             setattr(text, name, size)
+    if varying:
+        kept = {*varying, "skip"} - sizes.keys()
+        text.per_layer_config = {at: {name: getattr(each, name) for name in kept} for at, each in enumerate(layers)}
     return narrow
 
 
