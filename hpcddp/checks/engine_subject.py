@@ -46,7 +46,7 @@ class GradientCapture(Hook):
 
     def _add(self, name: str, gradient: Tensor) -> None:
         if self.armed and not self._passes.repeating:
-            self.sums[name].add(gradient)
+            self.sums[name].add(self._engine.parallel.whole_gradient(name, gradient))
 
     def remove(self) -> None:
         """Take the hooks off."""

@@ -137,6 +137,8 @@ class Update:
             scale.check(count)
         user_code = any(stepper.has_user_code() for stepper in self.steppers)
         self.sync.user_sees_gradients = user_code or self._model.edits_weights or bool(self._hooks.hooked)
+        if self._tensor is not None:
+            self._tensor.complete_gradients()
         self.sync.reduce(count if divisor == 1 else count / divisor)
         self._sparse.restore()
         self._hooks.run()

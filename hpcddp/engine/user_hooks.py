@@ -127,7 +127,7 @@ class LossScale:
             if _is_users(hook):
                 self.note_hook()
                 hook = partial(self.try_hook, hook, ())
-            return register_hook(tensor, hook)  # type: ignore[no-untyped-call]
+            return register_hook(tensor, hook)
 
         with replaced(Tensor, "register_hook", noting):  # under a function mode, blocks would be compiled anew
             yield

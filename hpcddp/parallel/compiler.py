@@ -3,6 +3,7 @@
 Nothing runs compiled until a pass before the first step has compared it with the uncompiled code on every rank.
 """
 
+import inspect
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -79,6 +80,10 @@ class Compiled:
         self._block, self._lengths, self._whole = block, lengths, whole is not None
         self._plain, self._compiled = plain or function, compiler.backend.compile(whole or function)
         self._kind: _Kind = (name, False, None)
+        for layer in () if block is None else block.modules():
+            # torch knows a callable object by its identity and a method by its code, which all blocks can share.
+            if layer is not block and inspect.isfunction(getattr(type(layer.forward), "__call__", None)):  # noqa: B004
+                layer.forward = layer.forward.__call__  # type: ignore[operator]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():

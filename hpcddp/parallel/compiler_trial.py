@@ -14,7 +14,7 @@ from hpcddp.parallel.module_state import ModuleState
 from hpcddp.tensors.nested import map_leaves, tensors_in
 
 _LEAST_EPSILON = 2.0**-14  # devices approximate exp and tanh, and long sums add in other orders
-_MARGIN = 4  # times the difference that rounding is seen to make
+_MARGIN = 2  # times the difference that a nudge makes, which is itself some three times that of an honest compiler
 
 
 @dataclass(frozen=True)

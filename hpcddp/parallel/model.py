@@ -1,6 +1,6 @@
 """One rank's part of a model. Each way of splitting is a function that changes it; `apply.py` has their order."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -45,6 +45,8 @@ class ParallelModel:
         self.sources: dict[str, StoredWeight] = {}  # of the whole model's parameters that began as a file has them
         self.sliced: dict[str, Layout] = {}  # as tensor parallelism has cut them, before any sharding
         self.tensor_styles: dict[nn.Module, str] = {}  # how tensor parallelism has split each module that it has
+        # Of some gradients, backward leaves each tensor rank a part. Given any, this returns the sums of those.
+        self.sum_parts: Callable[[Mapping[str, Tensor]], dict[str, Tensor]] = lambda gradients: {}
         self.stage_takes_inputs = False  # the root needs the batch's inputs on every stage
         self.first_step = FirstStep(module)
         self.recomputed: list[Recomputed] = []  # the parts of the forward pass that backward runs again
@@ -94,6 +96,10 @@ class ParallelModel:
     def hook_gradients(self, seen: Callable[[str, Tensor, Tensor], Any]) -> GradientHooks:
         """Call `seen(name, parameter, gradient)` in backward, before the reduction over the data ranks."""
         return GradientHooks(self.root, self.parameters.items(), seen)
+
+    def whole_gradient(self, name: str, gradient: Tensor) -> Tensor:
+        """A gradient as backward gives it, with the other tensor ranks' parts added. All of them must call it."""
+        return self.sum_parts({name: gradient}).get(name, gradient)
 
     def run_stage(self, root: Callable[..., Any], inputs: Any, received: Any) -> Any:
         """Call the root, or a wrapper of it, on a batch's inputs or on what the stage before gave."""

@@ -101,6 +101,8 @@ class Overlap:
         if name in self._taken:
             return
         parameter = self._bucket.parameters[name]
+        if parameter.grad is not None:
+            parameter.grad = self._model.whole_gradient(name, parameter.grad)
         given, gradient = parameter.grad, self._bucket.gradient_or_zeros(name)
         if given is not None:
             self._used.add(name)

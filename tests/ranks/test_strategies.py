@@ -294,7 +294,7 @@ def test_compile(command, strategy, monkeypatch):
         f"--workload tests.workloads:Odd --strategy {strategy} --global-batch-size 8 --steps 4 {SGD} --compile "
         f"--audit --eval-every 0 {QUICK}"
     )
-    assert graphs
+    assert any("linear" in graph.code for graph in graphs)  # though all of the model's code is torch's own
     assert_matches(command, 1e-6, workloads.Odd(), 4, 8, oracle.sgd())
 
 

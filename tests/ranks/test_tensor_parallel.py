@@ -144,3 +144,18 @@ def test_under_bf16_a_blocks_activations_and_gradients_travel_in_bf16(command, t
     flags = f"--workload gpt --data {text} --context 6 --width 12 --heads 2 --depth 3 --precision bf16 --steps 1"
     command(f"{flags} --tensor-parallel 2 {option} --reference 0 --eval-every 0")
     assert [tensor.dtype for tensor in sent].count(torch.bfloat16) == 3 * each_block
+
+
+@pytest.mark.thorough
+@pytest.mark.ranks(2)
+def test_partial_gradients_are_summed_once_a_step(command, text, monkeypatch):
+    sent, all_reduce = [], Group.all_reduce
+
+    def noting(group, parts, *args, **kwargs):
+        sent.extend(part for part in parts if part.shape == (12,) and group.process_group)  # not the trial's
+        all_reduce(group, parts, *args, **kwargs)
+
+    monkeypatch.setattr(Group, "all_reduce", noting)
+    flags = f"--workload gpt --data {text} --context 6 --width 12 --heads 2 --depth 3 --steps 1 --microbatches 4"
+    command(f"{flags} --tensor-parallel 2 --sequence-parallel --reference 0 --eval-every 0")
+    assert len(sent) == 3 * 4  # the weights and biases of each block's two norms

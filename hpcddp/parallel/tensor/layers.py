@@ -1,7 +1,8 @@
 """Changing modules in place so that they compute with slices. Their classes and their parameters' names stay."""
 
 import inspect
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -34,12 +35,14 @@ class RandomStreams:
         """Asked of the generator, since a recomputation may stop anywhere, and then puts that back."""
         return torch.initial_seed() == self._own
 
+    @torch.compiler.disable
     def own(self, *_: object) -> None:
         if not self._is_own():
             seed, self._common = torch.randint(1 << 31, (2,), device="cpu").tolist()
             self._own = seed + self._index
             self._reseed(self._own)
 
+    @torch.compiler.disable
     def common(self, *_: object) -> None:
         if self._is_own():
             self._reseed(self._common)
@@ -82,8 +85,9 @@ class Region:
         """Layers that take the same input, as Q, K and V do, share one collective."""
         if self.parent_gathers:
             return x
-        if self._last is None or self._last[0] is not x or self._last[1] != version_of(x):
-            self._last = x, version_of(x), self._to_slices(x)
+        version = 0 if torch.compiler.is_compiling() else version_of(x)  # the compiler's trial would show a write
+        if self._last is None or self._last[0] is not x or self._last[1] != version:
+            self._last = x, version, self._to_slices(x)
         return self._last[2]
 
     def forget(self, *_: object) -> None:
@@ -260,7 +264,7 @@ def _gather_output(group: Group, module: nn.Module, args: Any, output: Any) -> A
 
 
 class GradientSums:
-    """Completes, in backward, the gradients that several tensor ranks each have a part of."""
+    """Completes the gradients that several tensor ranks each have a part of."""
 
     def __init__(self, plan: TensorPlan, summed: set[str], group_of: Callable[[int], Group]) -> None:
         """`group_of(n)` gives this rank's group of n neighbouring tensor ranks."""
@@ -277,11 +281,17 @@ class GradientSums:
 
     def complete(self, name: str, parameter: Tensor, gradient: Tensor) -> Tensor | None:
         """A gradient hook."""
-        if name not in self._parts:
-            return None
-        total = torch.atleast_1d(gradient).clone(memory_format=torch.contiguous_format)
-        for rows, group in self._parts[name]:
-            part = total[rows].clone()
-            group.all_reduce([part])
-            total[rows] = part
-        return total.view(gradient.shape)
+        return self.completed({name: gradient}).get(name)
+
+    def completed(self, gradients: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The sums of those of the gradients that are parts, by one call for each group."""
+        totals, waiting = {}, defaultdict(list)
+        for name in filter(self._parts.__contains__, gradients):
+            totals[name] = torch.atleast_1d(gradients[name]).clone(memory_format=torch.contiguous_format)
+            for rows, group in self._parts[name]:
+                waiting[group].append((totals[name], rows, totals[name][rows].clone()))
+        for group, pieces in waiting.items():
+            group.all_reduce([part for _, _, part in pieces], observed=False)  # as in the rest of the reduction
+            for total, rows, part in pieces:
+                total[rows] = part
+        return {name: total.view(gradients[name].shape) for name, total in totals.items()}

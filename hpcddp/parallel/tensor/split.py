@@ -68,7 +68,17 @@ class TensorSplit:
         partial = [(raw, model.parameters[name]) for name, raw in raw_names.items() if name in model.parameters]
         for _, parameter in partial:
             vars(parameter)[ROUNDED] = False  # or under fsdp the ranks' sum would be rounded
+        # FSDP reduces in each backward pass, and a train_step may ask autograd for any gradient.
+        if model.config.strategy != "fsdp" and not model.own_step:
+            model.sum_parts, partial = self._sums.completed, []
         self._hooks = GradientHooks(model.root, partial, self._sums.complete, first=True)
+
+    def complete_gradients(self) -> None:
+        """Sums the tensor ranks' parts, once for all microbatches. An overlapped reduction has taken its own away."""
+        model = self._model
+        gradients = {name: weight.grad for name, weight in model.parameters.items() if weight.grad is not None}
+        for name, total in model.sum_parts(gradients).items():
+            model.parameters[name].grad = total
 
     def verify(self, inputs: Any) -> None:
         """Call with the first batch's inputs."""

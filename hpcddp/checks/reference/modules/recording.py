@@ -165,7 +165,7 @@ class Recorder(Taps):
         return gradient
 
     def _on_weight(self, name: str, parameter: Tensor, gradient: Tensor) -> None:
-        key = Key(name, 0, "weight", backward=1)
+        key, gradient = Key(name, 0, "weight", backward=1), self._model.whole_gradient(name, gradient)
         wanted = self.complete or any(is_inside(name, unit) for unit, _ in self.recording.starts if unit != WHOLE)
         if wanted and self._has_room(gradient, 2):
             gradient = gradient.to_dense()  # a tied weight's other part may be dense
