@@ -1,7 +1,8 @@
 """Traces one rank of the 8B job of docs/trainium.md at its true shapes, and describes each graph that it makes.
 
 It runs on XLA's CPU device, in the environment of `make test-xla`. Nothing is compiled or executed, and no weight gets
-any memory. Further arguments are further options of `train`.
+any memory. AWS's attention kernel comes with its compiler, so an opaque call with results of its shapes stands in
+for it. Further arguments are further options of `train`.
 """
 
 import argparse
@@ -24,8 +25,10 @@ os.environ.update(PJRT_DEVICE="CPU", XLA_DISABLE_FUNCTIONALIZATION="0", XLA_ALWA
 import numpy as np
 import torch
 import torch_xla
+from torch_xla.experimental.stablehlo_custom_call import stablehlo_custom_call
 
 from benchmarks.gpu.inputs import write_records, write_tokenizer
+from hpcddp.backends.neuron_attention import NkiFlash
 from hpcddp.backends.xla import XlaBackend
 from hpcddp.checks.replay.repeats import Repeats
 from hpcddp.cli import plan
@@ -85,6 +88,7 @@ class Size:
     collectives: int
     groupings: int  # of the ranks
     remainders: int
+    kernels: int  # calls of AWS's
 
 
 def size_of(hlo):
@@ -93,7 +97,26 @@ def size_of(hlo):
     sizes = [math.prod(map(int, filter(None, shape.split(",")))) for shape, name in results if name not in _FREE]
     groups = re.findall(r"replica_groups=(\{[0-9,{}]*\})", entry)
     counts = entry.count(" parameter("), entry.count(" = "), sum(-(-size // _TILE) for size in sizes)
-    return Size(*counts, len(groups), len(set(groups)), hlo.count(" remainder("))
+    return Size(*counts, len(groups), len(set(groups)), hlo.count(" remainder("), hlo.count('target="flash_'))
+
+
+class OpaqueFlash(NkiFlash):
+    """hpcddp's own wrapper, around calls that XLA knows only by their operands and results, as it does NKI's."""
+
+    def load(self):
+        def forward(query, key, value, seed, logit_bias, **_):
+            rows, heads, size, tokens = query.shape
+            shapes = [(rows, heads, tokens, size), (rows, heads, 128, tokens // 128)]
+            return stablehlo_custom_call(
+                [query, key, value, logit_bias], "flash_fwd", shapes, [query.dtype, torch.float]
+            )
+
+        def backward(*operands, logit_bias_ref, **_):
+            given, query = [*operands[:-1], logit_bias_ref], operands[0]
+            return stablehlo_custom_call(given, "flash_attn_bwd", [query.shape] * 3, [query.dtype] * 3)
+
+        self._forward, self._backward = defaultdict(lambda: forward), defaultdict(lambda: backward)  # for any grid
+        self._config = SimpleNamespace
 
 
 class TracingBackend(XlaBackend):
@@ -104,6 +127,9 @@ class TracingBackend(XlaBackend):
         self.device = torch_xla.device()
         self.graphs = defaultdict(dict)  # by what they are for, each distinct one's size
         self.purpose = "the rest"
+
+    def attention_kernels(self):
+        return [OpaqueFlash()]
 
     def end_step(self):
         held = [item for item in gc.get_objects() if type(item) in (torch.Tensor, torch.nn.Parameter) and item.is_xla]
@@ -163,6 +189,7 @@ def trace(words, sizes):
     nodes = [replace(own_rank_info(node), kernel=str(node)) for node in range(MACHINE.nodes)]
     topology = Topology(1, [node for node in nodes for _ in range(MACHINE.ranks_per_node)])
     job = SimpleNamespace(rank=1, size=MACHINE.ranks, channel=EchoChannel(), topology=topology, progress=Progress())
+    job.first_reason = lambda own: own
     backend = TracingBackend(job)
     workload.prepare()  # which runs a backward pass, after which autograd takes no new device
 
