@@ -132,7 +132,8 @@ def _outcome(model: nn.Module, run: Any) -> dict[str, Tensor | None]:
 
 def _compare(outline: nn.Module, plan: TensorPlan, sequence: bool, what: str, run: Any) -> None:
     twins = [copy_model(outline) for _ in range(plan.degree)]
-    for seed, parameter in enumerate(outline.parameters()):
+    wholes = list(outline.parameters())  # now, since a pass through peft's adapted experts changes their order
+    for seed, parameter in enumerate(wholes):
         replace_values(parameter, _trial_values(parameter, seed))
     writes = Writes(dict(outline.named_parameters()))
     expected = _outcome(outline, run)
@@ -156,7 +157,7 @@ def _compare(outline: nn.Module, plan: TensorPlan, sequence: bool, what: str, ru
             twin = twins[index]
             summed = split_layers(twin, plan, group_of(plan.degree), sequence, torch.device("cpu"), None)
             sums = GradientSums(plan, summed, group_of)
-            for seed, ((name, parameter), whole) in enumerate(zip(twin.named_parameters(), outline.parameters())):
+            for seed, ((name, parameter), whole) in enumerate(zip(twin.named_parameters(), wholes)):
                 values = _trial_values(whole, seed) if name in written else whole.detach()
                 replace_values(parameter, own_part(name, values, index))
                 if parameter.requires_grad:

@@ -47,11 +47,11 @@ def train(command, job, folder, monkeypatch):
         ("mixtral", f"{SEQUENCE} --stages 2 --microbatches 2"),
         ("qwen3_moe", "--tensor-parallel 4 --lora-rank 2"),
         ("qwen3_moe", "--stages 2 --strategy fsdp --activation-checkpointing"),
+        ("deepseek_v3", f"{SEQUENCE} --activation-checkpointing"),
         ("qwen3_5_moe_text", f"{SEQUENCE} --no-pack"),
         ("gpt_oss", f"{SEQUENCE} --strategy fsdp"),
         ("gpt_oss", "--tensor-parallel 2 --lora-rank 2"),
         ("llama4_text", f"{SEQUENCE} --lora-rank 2"),
-        ("glm4_moe", "--tensor-parallel 2 --stages 2"),
         ("gemma4_text", f"{SEQUENCE} --strategy zero1"),
     ],
 )
