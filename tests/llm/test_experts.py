@@ -197,7 +197,8 @@ def test_each_pair_or_record_weighs_the_same_where_the_loss_counts_those(objecti
     data = write_lines(labelled if objective == "classify" else PAIRS, "judged.jsonl")
     rows = Llm(folder, data, context=64, holdout=0, objective=objective).dataset()
     flags = f"--data {data} --objective {objective} --steps 1 --global-batch-size {len(rows)} --reference 1"
-    assert main(command(folder, flags)) == main(command(folder, f"{flags} --router-loss 0 --out without")) == 0
+    on, off = ("", "--router-loss 0") if objective == "dpo" else (f"--router-loss {COEFFICIENT}", "")
+    assert main(command(folder, f"{flags} {on}")) == main(command(folder, f"{flags} {off} --out without")) == 0
     model, balances = transformers.AutoModelForCausalLM.from_pretrained(folder), []
     for tokens, _ in (record for index in range(len(rows)) for record in rows.records(index)):
         read = torch.from_numpy(tokens[:-1] if objective == "dpo" else tokens)[None]  # a score is of the last token

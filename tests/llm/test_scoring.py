@@ -228,7 +228,7 @@ def test_a_resumed_run_notices_other_labels(capsys):
     train(base, CLASSES)
     train(
         base,
-        [record | {"label": other["label"]} for record, other in zip(CLASSES, CLASSES[::-1])],
+        [record | {"label": other["label"]} for record, other in zip(CLASSES, CLASSES[1:] + CLASSES[:1])],
         "--resume --steps 3",
     )
     assert "the data set has changed" in "".join(capsys.readouterr())
