@@ -42,6 +42,7 @@ LAYOUTS = {
     "sequence": "--tensor-parallel 2 --sequence-parallel",
     "stages": "--stages 2",
 }
+_CUT_SHORT = "the launch ended here"
 
 
 class Outcome(NamedTuple):
@@ -153,10 +154,11 @@ def sweep(families, layouts, results):
     with tempfile.TemporaryDirectory() as own:
         folder = Path(job.channel.broadcast(own))
         os.environ["HPCDDP_CACHE"], os.fsync = str(folder / "cache"), lambda descriptor: None
-        for family in [family for family in families if family not in table]:
+        done = [family for family, row in table.items() if _CUT_SHORT not in (each[1] for each in row.values())]
+        for family in [family for family in families if family not in done]:
             table[family] = {}
             for name in layouts if job.channel.on_root(partial(_can_judge, folder, family)) else ():
-                note(family, name, Outcome("WRONG", "the launch ended here"))
+                note(family, name, Outcome("WRONG", _CUT_SHORT))
                 outcome = compare(job, folder, family, LAYOUTS.get(name, name))
                 note(family, name, outcome)
                 if job.rank == 0:
