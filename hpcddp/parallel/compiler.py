@@ -30,6 +30,7 @@ class Compiler:
         self.backend = backend
         self.untried = False  # there are functions, and their trial is still to come
         self.used: list[str] = []  # what runs compiled, on any rank
+        self.blocks_paused = False
         self.problem: str | None = None  # for which it has been dropped
         self.trial: Trial | None = None  # while that lasts
         self.verdicts: dict[_Kind, str | None] = {}  # for each kind of function, what its trial found
@@ -50,6 +51,15 @@ class Compiler:
         passed = {kind[0] for kind, verdict in self.verdicts.items() if verdict is None}
         self.used = sorted(set().union(*self.backend.job.channel.allgather(passed)))
         log.info(f"compiled, and equal to the uncompiled code within rounding: {', '.join(self.used) or 'nothing'}")
+
+    @contextmanager
+    def without_blocks(self) -> Iterator[None]:
+        """Inside, blocks run uncompiled. It is for one pass of another shape, which would take graphs of its own."""
+        self.blocks_paused = True
+        try:
+            yield
+        finally:
+            self.blocks_paused = False
 
     def drop(self, problem: str) -> None:
         """Runs everything uncompiled from now on."""
@@ -93,8 +103,8 @@ class Compiled:
             self._try(compiler.trial, args, kwargs)
             return (self._function if compiler.verdicts.get(self._kind) == _IN_PIECES else self._plain)(*args, **kwargs)
         # An evaluation is too short to repay graphs of its own.
-        trains = self._block is None or self._block.training or torch.is_grad_enabled()
-        if trains and compiler.used and compiler.verdicts.get(self._kind, _IN_PIECES) is None:
+        pays = self._block is None or (not compiler.blocks_paused and (self._block.training or torch.is_grad_enabled()))
+        if pays and compiler.used and compiler.verdicts.get(self._kind, _IN_PIECES) is None:
             try:
                 return self._run(*args, **kwargs)
             except compat.compiler_error() as error:  # for a new shape; the graph has not run

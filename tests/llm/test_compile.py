@@ -3,20 +3,25 @@
 # ruff: noqa: F811
 
 import pytest
+import torch
 from torch.utils.data import default_collate
 
 import hpcddp
+from hpcddp.checks.replay.check import ReplayCheck
+from hpcddp.checks.replay.kernels import repeatable_kernels
+from hpcddp.cli import main
 from hpcddp.compat import dispatch_mode
 from hpcddp.config.options import Options
 from hpcddp.workloads.defaults import with_defaults
 from hpcddp.workloads.llm import Llm
 from tests import oracle
-from tests.launching import result_of
-from tests.llm.compilers import Counting, Failing, Wrong, calls
+from tests.launching import metrics_of, result_of
+from tests.llm.compilers import Counting, Failing, Wrong, calls, start_afresh
 from tests.llm.running import train
 from tests.llm.test_forward_pass import Smoothing, assert_as_stock, batch_of, smoothed, tuned  # noqa: F401
 from tests.llm.test_kernels import engine_of, offer  # noqa: F401
 from tests.llm.test_packing import Operations
+from tests.llm.test_precision import plain_curve
 from tests.llm.tiny import RECORDS, save_model, sentence, write_lines
 from tests.standins.attention import Flash
 
@@ -159,3 +164,28 @@ def test_llm_is_compiled_on_cuda_unless_the_command_says_otherwise(base):
         compiles(Llm(base), "cuda", compile=False) or compiles(OwnStep(base), "cuda") or compiles(object(), "cuda")
     )
     assert not with_defaults(Options(), Llm(base), True, {"compile": True}, "xla").compile  # a run may move
+
+
+def test_under_inductor_bf16_follows_plain_transformers_for_200_steps_and_resumes_exactly(offer, base, monkeypatch):
+    offer(Flash())
+    start_afresh(monkeypatch)
+    write_lines([{"text": f"{sentence(number)} {sentence(number // 5)}"} for number in range(300)])
+    data = f"--workload llm --base-model {base} --data data.jsonl --context 64 --holdout 0 --global-batch-size 2"
+    flags = f"{data} --lr 1e-3 --schedule constant --backend cpu --precision bf16 --compile --log-interval 1".split()
+    assert main([*flags, *"--out whole --steps 200 --checkpoint-every 190".split()]) == 0
+    assert main([*flags, *"--out resumed --steps 200 --resume-from whole/checkpoints/step-00000190".split()]) == 0
+    assert result_of("whole")["kernels"]["compiled"] == result_of("resumed")["kernels"]["compiled"] == BOTH
+    ours, plain = [line["loss"] for line in metrics_of("whole") if "loss" in line], plain_curve(base, 200, 2, 1e-3)
+    assert ours == pytest.approx(plain, rel=0.02) and sum(ours[-20:]) == pytest.approx(plain[-20:].sum(), rel=0.005)
+    torch.testing.assert_close(hpcddp.load_weights("resumed"), hpcddp.load_weights("whole"), rtol=0, atol=0)
+
+
+def test_replay_s_repeatable_kernels_run_the_compiled_blocks(offer, base, monkeypatch):
+    """As on a GPU, where torch's deterministic algorithms are on for the replayed passes alone."""
+    offer(Flash())
+    compiler = Counting(monkeypatch)
+    monkeypatch.setattr(ReplayCheck, "_kernels", lambda check: repeatable_kernels(set()))
+    train(base, *"--compile --replay 2 --steps 4".split())
+    result = result_of("run")
+    assert (result["checks"]["replay"]["status"], result["kernels"]["compiled"]) == ("passed", BOTH)
+    assert len(compiler.backward) == 2  # torch compiles once more for that setting

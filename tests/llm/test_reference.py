@@ -6,10 +6,12 @@ from pathlib import Path
 import pytest
 import torch
 
+from hpcddp.backends.base import Backend
 from hpcddp.checks.reference.modules import comparison
 from hpcddp.cli import main
 from hpcddp.workloads.llm import attention, loss
 from tests.faults.planting import hook_engines
+from tests.llm.compilers import start_afresh
 from tests.llm.running import training
 from tests.llm.tiny import save_model
 from tests.ranks.test_reference_modules import unasked  # noqa: F401
@@ -85,14 +87,22 @@ def test_a_planted_fault_is_named_at_the_defaults_for_an_accelerator(base, monke
     assert [found["module"] for found in result_of(base)["warnings"]] == [module]
 
 
-@pytest.mark.parametrize(("plant", "named"), [(None, []), (records_run_together, ["model.layers.0"])])
-def test_compiled_blocks_are_compared_as_wholes(base, monkeypatch, plant, named):
-    torch.compiler.reset()
-    monkeypatch.setattr("hpcddp.backends.base.Backend.compile", lambda _, one: torch.compile(one, backend="eager"))
-    hook_engines(monkeypatch, before_step=lambda engine: plant and plant(monkeypatch))
+@pytest.mark.parametrize(("plant", "named"), [(None, []), (records_run_together, ["model.layers.0.self_attn"])])
+def test_compiled_blocks_are_looked_into_and_get_no_new_graph(base, monkeypatch, plant, named):
+    graphs, counts = [], []
+    start_afresh(monkeypatch)
+    monkeypatch.setattr(
+        Backend, "compile", lambda _, one: torch.compile(one, backend=lambda got, _: graphs.append(got) or got)
+    )
+    hook_engines(
+        monkeypatch,
+        before_step=lambda engine: plant and plant(monkeypatch),
+        on_gradients=lambda _: counts.append(len(graphs)),
+    )
     result = result_of(base, "--compile")
     assert [found["module"] for found in result["warnings"]] == named
     assert named or result["checks"]["reference"]["coverage"]["parameters"] == 1
+    assert result["kernels"]["compiled"] and counts[0] == len(graphs)
 
 
 def test_the_output_layer_s_share_of_a_tied_weight_s_gradient_is_compared(monkeypatch):

@@ -30,7 +30,7 @@ class Exchanges:
     def watching(self) -> Iterator[None]:
         model = self._model
         groups = [group for group in model.backend.groups() if group.size > 1]
-        users = model.mesh.data_size > 1 and not model.config.compile  # the compiler would trace the stand-ins
+        users = model.mesh.data_size > 1 and not model.compiled_whole  # the compiler would trace the stand-ins
         for group in groups:
             group.observer = self._observe
         try:

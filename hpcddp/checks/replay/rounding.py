@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from hpcddp.checks.replay.kernels import deterministic_already
-from hpcddp.compat import dispatch_mode, inductor_is_deterministic
+from hpcddp.compat import dispatch_mode, inductor_can_repeat, inductor_is_deterministic
 from hpcddp.errors import name_some
 from hpcddp.parallel.model import ParallelModel
 
@@ -37,9 +37,18 @@ def why_ranks_may_differ(model: ParallelModel) -> str | None:
         return "the ranks' devices, thread counts or versions of torch differ"
     if model.channel.any(device.type == "cuda" and torch.backends.cudnn.benchmark):
         return "cudnn.benchmark lets each rank pick its own kernels"
-    if model.config.compile and not (device.type in ("cpu", "cuda") and inductor_is_deterministic()):
-        return "each rank has compiled its own kernels"
-    return None
+    return "each rank has compiled its own kernels" if _compiles_own_kernels(model) else None
+
+
+def _compiles_own_kernels(model: ParallelModel) -> bool:
+    """Whether the ranks' compilers may have made different choices. Every rank must call it."""
+    device = model.backend.device.type
+    if model.compiled_whole:
+        return not (device in ("cpu", "cuda") and inductor_is_deterministic())
+    compiled = model.channel.allgather(bool(model.compiler.used))
+    # Inductor tunes a graph of any length for the first that it meets.
+    alike = all(compiled) and device == "cuda" and inductor_can_repeat() and not model.forward_pass.lengths_vary
+    return any(compiled) and not alike
 
 
 def may_reorder(model: ParallelModel) -> bool:
@@ -52,7 +61,7 @@ def why_runs_may_differ(model: ParallelModel, repeat: Callable[[], object]) -> s
     """Why one rank may repeat its bits nearly always, and yet not always. Every rank must call it."""
     if not model.channel.any(may_reorder(model)):
         return None
-    if model.config.compile:
+    if model.compiled_whole or model.channel.any(bool(model.compiler.used)):
         return "compiled kernels may add in any order"
     found: set[str] = set()
 

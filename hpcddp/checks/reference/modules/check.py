@@ -1,6 +1,7 @@
 """The reference check where no process repeats the whole step, and what it says of a wrong module."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import replace
 
 from hpcddp.checks.base import Check, CheckOutcome
@@ -39,7 +40,8 @@ class ModuleCheck(Check):
         self._done = True
         if not self._asked:
             log.info(f"comparing the modules with a CPU's, for up to {UNASKED_SECONDS} s; --reference 0 skips this")
-        found = self._comparison.run(ASKED_SECONDS if self._asked else UNASKED_SECONDS, thorough=self._asked)
+        with nullcontext() if self._asked else self._parallel.compiler.without_blocks():
+            found = self._comparison.run(ASKED_SECONDS if self._asked else UNASKED_SECONDS, thorough=self._asked)
         verdict = found.verdict
         if verdict.wrong is not None:
             finding = self._finding(step, found)
@@ -60,6 +62,8 @@ class ModuleCheck(Check):
         share = found.data_ranks / self._parallel.mesh.data_size
         coverage = Coverage(compared / (sum(sizes.values()) or 1), share, not_compared=left_out)
         note = "module by module on one microbatch, without dropout; the reduction and the update are not compared"
+        if self._parallel.compiler.used and not self._asked:
+            note += "; the blocks ran uncompiled, and the compiled ones were compared with those at the start"
         return CheckOutcome(tensors=verdict.tensors, bytes=verdict.bytes, note=note, coverage=coverage)
 
     def with_module(self, finding: Finding) -> Finding:
