@@ -107,7 +107,8 @@ class _Uses:
 
     def __init__(self, block: nn.Module, dtype: torch.dtype) -> None:
         self._dtype = dtype
-        self._names = {id(weight): (name, weight) for name, weight in block.named_parameters()}  # and views of them
+        # By id, with each tensor itself to keep its id in use. Views of the weights are added as they are made.
+        self._names: dict[int, tuple[str, Tensor]] = {id(each): (name, each) for name, each in block.named_parameters()}
         attention = [module for module in block.modules() if isinstance(module, nn.MultiheadAttention)]
         self.asked_idly = self.among([list(module.parameters()) for module in attention])  # it only picks a kernel
         self.rounded: set[str] = set()

@@ -16,14 +16,14 @@ from hpcddp.parallel.model import ParallelModel
 from hpcddp.storage.weights import open_weights
 from hpcddp.tensors.precision import ROUNDED, STORED
 from hpcddp.workloads.llm.adapters import is_adapter, plain_key
-from hpcddp.workloads.llm.data import LlmData
 from hpcddp.workloads.llm.file_names import FileNames, Tensors
 from hpcddp.workloads.llm.forward_pass import family_of
+from hpcddp.workloads.llm.labelling import LlmLabels
 from hpcddp.workloads.llm.lora_targets import linear_layers
 from hpcddp.workloads.llm.models import outline_of
 
 
-def mark_weights(llm: LlmData, model: nn.Module) -> None:
+def mark_weights(llm: LlmLabels, model: nn.Module) -> None:
     """Tells the engine which weights `fsdp` may gather in bfloat16, and which frozen ones 16 bits hold exactly."""
     for layer in linear_layers(model).values():
         vars(layer.weight)[ROUNDED] = True
@@ -41,7 +41,7 @@ def mark_weights(llm: LlmData, model: nn.Module) -> None:
             vars(weight)[STORED] = dtype
 
 
-def _starting_weights(llm: LlmData) -> Tensors:
+def _starting_weights(llm: LlmLabels) -> Tensors:
     """The stored tensors that the frozen weights get in the end: those of a run or an export, or the base model's."""
     own: Tensors = {}
     if path := llm.hpcddp_source.get("path") or llm.hpcddp_resumed.get("path"):
