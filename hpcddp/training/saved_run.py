@@ -62,6 +62,8 @@ class SavedRun:
         saved, strategy = self.options, self.options.get("strategy")
         if given.get("strategy") == "auto":
             raise UsageError("--strategy auto plans for training; drop it, or name a strategy.")
+        if saved.get("precision") == "fp8":  # which is a way to train, and which few devices have
+            saved = {**saved, "precision": "bf16"}
         kept = ["workload", "seed", "precision", "deterministic"]
         if ranks == self.ranks and strategy != "auto" and not given.keys() & _LAYOUT:
             kept += [*_LAYOUT, "batch_size", "global_batch_size"]

@@ -80,6 +80,7 @@ def _train(
     with open_world(job, choice, options) as world:
         with importing():
             from hpcddp.compat import import_compiler
+            from hpcddp.parallel.fp8_layers import check_fp8
             from hpcddp.training import precompile
             from hpcddp.training.checkpoint_policy import can_checkpoint
             from hpcddp.training.own_methods import check_schedule_options
@@ -100,6 +101,8 @@ def _train(
         earlier = resume.earlier_options(record, options, start)
         has_bf16 = not job.channel.any(not world.backend.has_bf16())
         options = with_defaults(options, workload, has_bf16, earlier, choice.name)
+        if options.precision == "fp8":  # now, before a long download
+            check_fp8(world.backend)
         config, batch = together(lambda: plan(options)), None
         if start is not None:
             if options.init_from is None and is_of_train(start.manifest):  # a resume need not name it again

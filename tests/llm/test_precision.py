@@ -17,6 +17,7 @@ from hpcddp.tensors import fp8
 from hpcddp.workloads.llm import Llm
 from tests.faults.planting import hook_engines
 from tests.launching import metrics_of, result_of
+from tests.llm.checkpoints import save_published
 from tests.llm.compilers import Counting, calls
 from tests.llm.running import refusal, train, training
 from tests.llm.test_forward_pass import assert_as_stock, batch_of, cross_entropy, tuned  # noqa: F401
@@ -187,6 +188,20 @@ def test_the_default_reference_keeps_its_power(base, monkeypatch, more, factor):
     assert factor != 1 or result["checks"]["reference"]["coverage"]["parameters"] == 1
 
 
+@pytest.mark.usefixtures("unasked")
+@pytest.mark.parametrize("more", [(*BF16, "--strategy", "fsdp"), LORA])
+def test_a_router_that_asks_for_fp32_gets_it_and_experts_raise_no_false_alarm(monkeypatch, more):
+    types = set()
+
+    def watch(engine):
+        (router,) = [each for each in engine.model.modules() if type(each).__name__.endswith("Router")]
+        router.register_forward_hook(lambda _, args, output: types.add((router.weight.dtype, output[0].dtype)))
+
+    hook_engines(monkeypatch, before_step=watch)
+    assert main(training(save_published(Path("model"), "deepseek_v3"), *ONE_STEP, *more)) == 0
+    assert types == {(torch.float32, torch.float32)} and result_of("run")["checks"]["reference"]["status"] == "passed"
+
+
 def test_fp8_is_refused_where_the_device_lacks_it(base):
     words = training(base, "--precision", "fp8")
     assert "needs NVIDIA GPUs of compute capability 8.9 or more" in refusal(*words)
@@ -198,6 +213,8 @@ def test_a_wrong_fp8_kernel_is_dropped_and_the_run_is_that_in_bf16(with_fp8, bas
     monkeypatch.setattr(fp8, "scaled_mm", lambda *args, fast: right(*args, fast) * (1.02 / ("differs" in fault)))
     train(base, "--precision", "fp8", "--reference", "1")
     train(base, *BF16, "--out", "usual")
+    monkeypatch.setattr("hpcddp.backends.base.Backend.has_fp8", lambda backend: False)
+    assert main(["evaluate", "run", "--backend", "cpu"]) == 0
     kernels = result_of("run")["kernels"]
     assert kernels["products"] == "bf16" and fault in kernels["not_used"]["fp8"]
     torch.testing.assert_close(hpcddp.load_weights("run"), hpcddp.load_weights("usual"), rtol=0, atol=0)

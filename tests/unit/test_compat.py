@@ -126,3 +126,24 @@ def test_fsdp_leaves_an_unused_input_without_a_gradient(group):
     used, unused = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
     layer(used, unused).sum().backward()
     assert unused.grad is None
+
+
+def test_fsdp_gathers_some_weights_in_another_type_and_goes_back(group):
+    mesh, seen = init_device_mesh("cpu", (1,)), []
+    model = nn.Sequential(nn.Linear(2, 2))
+    for unit in (model[0], model):
+        fully_shard(unit, mesh=mesh)
+    compat.start_fsdp(model)
+    model[0].register_forward_pre_hook(lambda layer, _: seen.append((layer.weight.itemsize, layer.bias.itemsize)))
+    for dtype in (torch.bfloat16, None, torch.bfloat16):
+        compat.gather_as(model[0], [model[0].weight], dtype)
+        with torch.autocast("cpu", torch.bfloat16):
+            model(torch.ones(1, 2)).sum().backward()
+    assert seen == [(2, 4), (4, 4), (2, 4)]
+    assert torch.equal(compat.shard_of(model[0].weight.grad), torch.full((2, 2), 3.0))
+
+
+def test_a_scaled_product():
+    ones = torch.ones(16, 16).to(torch.float8_e4m3fn)
+    product = compat.scaled_mm(ones, ones.t(), torch.tensor(2.0), torch.tensor(4.0), fast=True)
+    assert torch.equal(product, torch.full((16, 16), 128, dtype=torch.bfloat16))

@@ -155,7 +155,8 @@ class RowForward:
 
 
 def _without_bias(layer: nn.Linear, input: Tensor) -> Tensor:
-    return F.linear(input, layer.weight)
+    product: Callable[..., Tensor] = vars(layer).get("product", F.linear)  # fp8 has its own
+    return product(input, layer.weight)
 
 
 def split_layers(

@@ -6,6 +6,7 @@ type from the embeddings and the norms, and a frozen base model, which needs no 
 
 from contextlib import ExitStack
 from dataclasses import replace
+from types import MethodType
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ def mark_weights(llm: LlmLabels, model: nn.Module) -> None:
     """Tells the engine which weights `fsdp` may gather in bfloat16, and which frozen ones 16 bits hold exactly."""
     for layer in linear_layers(model).values():
         vars(layer.weight)[ROUNDED] = True
+    exact = _keep_routers_exact(model)
     for experts in find_experts(model).values():
         for name in (experts.up, DOWN):
             vars(getattr(experts.base, name))[ROUNDED] = True
@@ -37,8 +39,30 @@ def mark_weights(llm: LlmLabels, model: nn.Module) -> None:
         # Only `plan` has adapters without files.
         dtype = getattr(llm.config if llm.from_scratch else stored.get(plain_key(name)), "dtype", None)
         # A norm's weight stays wide, since not every device's norm takes a narrow one beside a wide input.
-        if dtype in (torch.bfloat16, torch.float16) and weight.dim() > 1:
+        if dtype in (torch.bfloat16, torch.float16) and weight.dim() > 1 and weight not in exact:
             vars(weight)[STORED] = dtype
+
+
+def _keep_routers_exact(model: nn.Module) -> set[Tensor]:
+    """Routers of DeepSeek's kind tell apart scores that bfloat16 cannot, and autocast would undo their own widening.
+
+    It gives their weights, which are marked not to be rounded.
+    """
+    routers = [each for each in model.modules() if hasattr(each, "e_score_correction_bias") and hasattr(each, "weight")]
+    weights = {weight for router in routers for weight in router.parameters()}
+    for router in routers:
+        router.forward = MethodType(_without_autocast, router)
+    for weight in weights:
+        vars(weight)[ROUNDED] = False
+    return weights
+
+
+def _without_autocast(router: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+    device = hidden_states.device.type
+    if device == "meta" or not torch.is_autocast_enabled(device):
+        return type(router).forward(router, hidden_states, *args, **kwargs)
+    with torch.autocast(device, enabled=False):
+        return type(router).forward(router, hidden_states.float(), *args, **kwargs)
 
 
 def _starting_weights(llm: LlmLabels) -> Tensors:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from hpcddp.checks.reference.modules.taps import Key, Taps, is_inside, is_ordinary, modules_by_path
 from hpcddp.compat import refreshed_attributes
+from hpcddp.parallel.experts import ExpertsForward
 from hpcddp.parallel.model import ParallelModel
 from hpcddp.parallel.module_state import attributes
 from hpcddp.parallel.tensor.styles import COLUMNS, DELTA, ROWS
@@ -89,6 +90,8 @@ class Recorder(Taps):
         held = set(model.root.modules())
         split = [module for module, style in model.tensor_styles.items() if style in (*COLUMNS, *ROWS, DELTA)]
         # What lies inside a split layer, as an adapter does, computes partial sums.
+        # And an expert kernel has its own order for the rows that pass through the activation function.
+        split += [one for one in held if isinstance(getattr(one.forward, "__self__", 0), ExpertsForward)]
         held -= {inner for layer in split for child in layer.children() for inner in child.modules()}
         called = modules_by_path(model.module, model.forward_pass.stand_ins())
         super().__init__({path: module for path, module in called.items() if module in held})
