@@ -21,6 +21,7 @@ from hpcddp.errors import EXIT_CRASH, EXIT_PARITY, EXIT_STALL, EXIT_STOPPED, EXI
 from hpcddp.integrations.slurm import JOB_COMMANDS, default_out, last_value
 from hpcddp.launch.signals import SIGNALS
 from hpcddp.launch.stop_file import VARIABLE as STOP_FILE_VARIABLE
+from hpcddp.runs.folder import STARTING_LOG_PROBS
 
 FORMAT = 1
 MAX_FRUITLESS_ATTEMPTS = 3
@@ -56,6 +57,7 @@ class State:
 
     def look_for_progress(self, out: Path) -> bool:
         found = sorted(p.name for p in out.glob("checkpoints/step-*") if re.fullmatch(r"step-\d+", p.name))
+        found += [f"{p.name} of {p.stat().st_size} bytes" for p in out.glob(STARTING_LOG_PROBS)]
         progressed = not set(found) <= set(self.checkpoints)
         self.checkpoints = found
         if progressed:

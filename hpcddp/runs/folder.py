@@ -21,6 +21,7 @@ from hpcddp.runs.lock import FolderLock
 
 FORMAT = 1
 AVERAGED_MODEL = "model-ema.h5"
+STARTING_LOG_PROBS = "starting-log-probs.bin"
 
 _OUTPUTS = ("metrics.jsonl", "model.h5", "model.h5.partial", "ranks.json", "parity", "checkpoints", AVERAGED_MODEL)
 _RUN_FILES = ("config.json", "result.json", *_OUTPUTS)

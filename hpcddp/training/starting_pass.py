@@ -19,13 +19,13 @@ from hpcddp.engine.engine import Engine
 from hpcddp.errors import UsageError, counted
 from hpcddp.launch import signals
 from hpcddp.launch.logs import log
+from hpcddp.runs.folder import STARTING_LOG_PROBS as FILE
 from hpcddp.runs.folder import sync_to_disk, writing
 from hpcddp.training.run_plan import RunPlan
 from hpcddp.training.warm_start import WarmStart
 from hpcddp.workloads.llm.objective import FromLogits
 from hpcddp.workloads.llm.preferences import ENTRY, key_of
 
-FILE = "starting-log-probs.bin"
 _REPORT_SECONDS = 10
 # By how much a sequence's sum may differ between layouts and devices, as a share of its size.
 _TOLERANCE = {False: 1e-4, True: 2e-2}

@@ -7,6 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from hpcddp.parallel.experts import ExpertsForward, find_experts
 from hpcddp.training import metrics
 from hpcddp.workloads.llm import Llm
+from hpcddp.workloads.llm.flops import flops_per_row
 from tests.launching import metrics_of
 from tests.llm import tiny
 from tests.llm.routed import MIXTURES
@@ -62,3 +63,16 @@ def test_mfu_is_logged_where_the_peak_is_known(base, monkeypatch):
     train(base)
     line, flops = metrics_of("run")[-1], Llm(base, "data.jsonl", context=64, holdout=0.25).flops_per_sample
     assert line["mfu"] == pytest.approx(line["samples_per_second"] * flops / 1e12) and line["mfu"] > 0
+
+
+def test_a_pairs_prompt_counts_once(base):
+    pair = {"prompt": "the quick brown fox", "chosen": " jumps", "rejected": " near"}
+    workload = Llm(base, tiny.write_lines([pair]), holdout=0, objective="dpo")
+    (tokens, trained), _ = workload.rows[0].records(0)
+    model, prompt = workload.model(), tokens[: trained.argmax() - 1].tolist()
+    alone = Llm(
+        base, tiny.write_lines([{"input_ids": prompt, "labels": [-100] * (len(prompt) - 1) + prompt[-1:]}]), holdout=0
+    )
+    head = 6 * model.lm_head.weight.numel()  # for the one target of that record
+    saved = flops_per_row(model, workload.rows[0]) - workload.flops_per_sample
+    assert saved == pytest.approx(alone.flops_per_sample - head)

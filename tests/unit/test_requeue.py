@@ -196,3 +196,12 @@ def test_state_of_a_newer_format_is_refused_on_a_restart_only(attempt, tmp_path)
     assert status == 2
     assert "format 2" in log
     assert attempt(verdict(0))[0] == 0
+
+
+def test_an_attempt_in_which_the_starting_model_read_further_is_progress(tmp_path):
+    state, stored = requeue.State(), tmp_path / "starting-log-probs.bin"
+    found = []
+    for entries in 1, 1, 2:
+        stored.write_bytes(bytes(16 * entries))
+        found.append(state.look_for_progress(tmp_path))
+    assert found == [True, False, True]

@@ -4,19 +4,21 @@ Only products count, and only those that the result needs: no padding, recomputa
 """
 
 from collections.abc import Iterable
+from os.path import commonprefix
 from typing import Any
 
 import numpy as np
 from torch import nn
 
 from hpcddp.data.packing import Rows
+from hpcddp.data.token_rows import Record
 from hpcddp.parallel.routers import find_routers
 from hpcddp.workloads.llm.heads import is_encoder, scores_text
 
 _SAMPLED_ROWS = 512
 
 
-def flops_per_row(model: Any, rows: Rows) -> float:
+def flops_per_row(model: Any, rows: Rows, shares_prompts: bool = False) -> float:
     """The mean over rows from all over the data. `model` is a transformers model, which needs no weights."""
     config = model.config.get_text_config()
     head = nn.Identity() if scores_text(model.config) else model.get_output_embeddings()  # a score costs too little
@@ -27,7 +29,16 @@ def flops_per_row(model: Any, rows: Rows) -> float:
     records = [record for index in indices for record in rows.records(index)]
     lengths = np.array([len(tokens) for tokens, _ in records], float)
     targets = sum(int(trained[1:].sum()) for _, trained in records)
-    return float(per_token * lengths.sum() + per_target * targets + _attention(config, lengths)) / len(indices)
+    pairs = zip(records[::2], records[1::2]) if shares_prompts else ()
+    twice = np.array([_prompt_length(*pair) for pair in pairs], float)
+    total = per_token * (lengths.sum() - twice.sum()) + per_target * targets
+    return float(total + _attention(config, lengths) - _attention(config, twice)) / len(indices)
+
+
+def _prompt_length(chosen: Record, rejected: Record) -> int:
+    """The tokens that both sides begin with, up to the one from which a trained token is predicted."""
+    same = len(commonprefix([chosen[0].tolist(), rejected[0][:-1].tolist()]))
+    return min(same, int(rejected[1].argmax()) - 1) if rejected[1].any() else same
 
 
 def _active(model: Any) -> dict[nn.Module, float]:

@@ -150,7 +150,7 @@ class Llm(LlmLabels):
         without_weights.from_scratch = True
         with torch.random.fork_rng(devices=[]), torch.device("meta"):
             model = model_to_train(without_weights)
-        return flops_per_row(family_of(model), self.rows[0])
+        return flops_per_row(family_of(model), self.rows[0], self.reads_pairs and not self._trial.why_not_shared)
 
     def _own_method(self, *names: str) -> str | None:
         """The first of these methods that a subclass has added or replaced."""
