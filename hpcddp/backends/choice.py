@@ -75,7 +75,7 @@ def _choose_neuron(wanted: str, hardware: Hardware) -> BackendChoice:
 def check_supported(
     choice: BackendChoice, size: int, config: EngineConfig, *, audit: bool = False, precompile: bool = False
 ) -> None:
-    """Refuse what this backend cannot run, naming the nearest thing that it can. docs/strategies.md has the table."""
+    """Refuse what this backend cannot run, naming the nearest thing that it can. docs/platforms.md has the table."""
     name, strategy, shard_size = choice.name, config.strategy, config.shard_size
     staged = strategy == "pipeline" or config.stage_count(size) > 1
     stages = "--strategy pipeline" if strategy == "pipeline" else "--stages"

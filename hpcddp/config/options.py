@@ -89,7 +89,8 @@ class Options:
     keep_activations: Literal["products", "narrow", "attention"] | None = _option(
         None,
         "how split",
-        "recompute all but the results of attention and of all products, of those no wider than a block, or of none",
+        "recompute only a part of each block, on cpu and cuda: attention keeps just attention's results, narrow also "
+        "those of products no wider than the block's input, and products those of all matrix products",
     )
 
     steps: int | None = _option(None, "how long", f"the last step (default {DEFAULT_STEPS}; llm: 1 epoch)", least=1)

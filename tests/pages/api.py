@@ -18,7 +18,7 @@ METHODS = {
     "add_hook",
     "Hook": "before_step on_gradients between_updates after_step",
     "Llm": "loss_terms",
-    "Predictions": "log_probs mean_log_probs cross_entropy starting_log_probs pair_sums pair_means over_pairs",
+    "Predictions": "log_probs mean_log_probs cross_entropy starting_log_probs pair_sums pair_means over_pairs scores",
 }
 ELSEWHERE = {
     "Predictions": "workloads.llm.objective",

@@ -20,6 +20,7 @@ LAYOUTS = [
     {"strategy": "fsdp", "audit": True},
     {"stages": 2},
     {"compile": True},
+    {"keep_activations": "narrow"},
 ]
 
 

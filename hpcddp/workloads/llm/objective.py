@@ -20,7 +20,8 @@ class Predictions:
     """How likely a model finds the next tokens of a microbatch. Each value is computed when it is first read.
 
     The tensors have one entry for each token, in the order of the rows. Tokens that are not trained may be left out,
-    and those that remain have 0 in both kinds of log-probability.
+    and those that remain have 0 in both kinds of log-probability. `trained` says which are trained, and `count` is
+    their number. Under classify, `target` has a text's class, and `value` its number.
     """
 
     sequence: Tensor | None = None  # each token's, counted through the microbatch; not under --objective sft
