@@ -24,7 +24,7 @@ DEFAULT = (
 BY_NAME = (
     *(steps.small, steps.larger, link.link, language.language_135m, saving.check, saving.checkpoint),
     *(collectives.collectives, launch.launch, launch.launch64, memory.memory, memory.tensor_memory, memory.plan),
-    *(memory.expert_memory, precision.bf16_memory, growth.vote, preferences.dpo_135m),
+    *(memory.expert_memory, memory.long_context, precision.bf16_memory, growth.vote, preferences.dpo_135m),
 )
 
 if __name__ == "__main__":

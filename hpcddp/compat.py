@@ -236,6 +236,13 @@ def named_argument(operator: Any, args: Any, kwargs: dict[str, Any], name: str) 
     return dict(zip((argument.name for argument in _arguments(operator)), args), **kwargs).get(name)
 
 
+def fake_tensor(mode: Any, on_meta: Tensor) -> Tensor:
+    """A fake CPU tensor of that mode, in the shape of one on the meta device."""
+    from torch._subclasses import FakeTensor
+
+    return FakeTensor(mode, on_meta, torch.device("cpu"))
+
+
 def written_arguments(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     """The arguments that an operator changes in place."""
     return [

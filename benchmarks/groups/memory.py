@@ -56,10 +56,31 @@ def _split_four_ways(scratch, model, mixture):
     )
     name, layout = f"Peak memory, {model}, `--tensor-parallel 4`", "--strategy ddp --tensor-parallel 4".split()
     show(name, "one process", "≤ 0.35", ratio([split], [alone]), f"{split / 1e6:,.0f} MB against {alone / 1e6:,.0f}")
-    done = run([*HPCDDP, "plan", "--instance", "cpu", "--ranks", 4, *options, *layout], scratch, timeout=300)
+    _show_plan(scratch, 4, options + layout, split)
+
+
+def long_context(scratch):
+    from benchmarks import llama
+
+    layout = "--strategy ddp --tensor-parallel 2 --sequence-parallel".split()
+    warm_up = llama.write(scratch, sizes=["tiny"])[0] + layout
+    options = {
+        tokens: [*llama.write_long(scratch, 8192), *layout, "--context", str(tokens)] for tokens in (16, 1024, 8192)
+    }
+    least, short, long = (
+        max(inside(scratch, mpirun(2), json.dumps([warm_up, each]), module="llama")) for each in options.values()
+    )
+    name = "Activations' memory at 8,192 tokens, with tensor and sequence parallelism"
+    detail = f"{(long - least) / 1e6:,.0f} MB against {(short - least) / 1e6:,.0f}"
+    show(name, "1,024 tokens", "≤ 9", ratio([long - least], [short - least]), detail)
+    _show_plan(scratch, 2, options[8192], long)
+
+
+def _show_plan(scratch, ranks, options, peak):
+    done = run([*HPCDDP, "plan", "--instance", "cpu", "--ranks", ranks, *options], scratch, timeout=300)
     planned = parse_size(re.search(r"(\S+ \S+)  --strategy", done.output)[1])
-    detail = f"{planned / 1e6:,.0f} MB against {split / 1e6:,.0f}"
-    show("Error of `plan` for that run", "the measured peak", "≤ 0.15", ratio([abs(planned - split)], [split]), detail)
+    detail = f"{planned / 1e6:,.0f} MB against {peak / 1e6:,.0f}"
+    show("Error of `plan` for that run", "the measured peak", "≤ 0.15", ratio([abs(planned - peak)], [peak]), detail)
 
 
 def plan(scratch):

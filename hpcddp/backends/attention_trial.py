@@ -32,7 +32,7 @@ def choose_kernel(backend: Backend, demand: Demand) -> tuple[AttentionKernel | N
     for kernel in backend.attention_kernels():
         # Ranks may have different devices, so even what is known in advance is shared.
         reason = backend.job.first_reason(_why_unsuited(kernel, demand))
-        if not reason and (reason := backend.job.first_reason(_try(backend, kernel, demand))):
+        if not reason and backend.has_values and (reason := backend.job.first_reason(_try(backend, kernel, demand))):
             log.warning(f"the attention kernel {kernel.name} is dropped, which costs only speed and memory: {reason}.")
         if not reason:
             return kernel, reasons

@@ -30,6 +30,7 @@ class Backend:
     transport: str
     lazy = False  # work is recorded and runs at the end of the step, so shapes are fixed and reads must wait
     overlaps_reduction = True  # DistributedDataParallel can hide the reduction behind backward
+    has_values = True  # a plan's has shapes alone, so nothing can be tried or compared on it
     has_dtensor = True  # and so FSDP2
     shards_optimizer_by_rows = False  # ZeRO must give every rank the same shapes, not whole tensors of its own
 

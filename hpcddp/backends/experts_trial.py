@@ -28,7 +28,7 @@ def choose_expert_kernel(backend: Backend, demands: Sequence[ExpertsDemand]) -> 
     reasons: dict[str, str] = {}
     for kernel in expert_kernels(backend):
         reason = next(filter(None, map(kernel.why_unsuited, demands)), None)
-        if not reason and (reason := backend.job.first_reason(_try(backend, kernel, demands))):
+        if not reason and backend.has_values and (reason := backend.job.first_reason(_try(backend, kernel, demands))):
             log.warning(f"the experts' kernel {kernel.name} is dropped, which costs only speed and memory: {reason}.")
         if not reason:
             return kernel, reasons

@@ -16,6 +16,7 @@ from hpcddp.planning.choices import LAYOUT_OPTIONS, global_batch_size
 from hpcddp.planning.machine import describe_machine
 from hpcddp.workloads import loading
 from hpcddp.workloads.defaults import with_defaults
+from hpcddp.world import importing
 
 EXAMPLES = """\
 examples:
@@ -69,18 +70,20 @@ def _without_layout(words: list[str], workload: Any) -> list[str]:
 def main(argv: Sequence[str]) -> int:
     """Run the command, and return its exit status."""
     own, words = parse(argv)
-    options, workload = load(words)
+    with importing():
+        options, workload = load(words)
     machine = describe_machine(own.instance, own.nodes, own.ranks, options.backend, own.rank_memory)
     batch = global_batch_size(options, machine.ranks)
 
-    from hpcddp.planning import listing
-    from hpcddp.training.auto_layout import plan_workload
-    from hpcddp.training.run_plan import check_optimizer_options, load_samples
+    with importing():
+        from hpcddp.planning import listing
+        from hpcddp.training.auto_layout import plan_workload
+        from hpcddp.training.run_plan import check_optimizer_options, load_samples
 
     check_optimizer_options(options, workload)
     options = with_defaults(options, workload, has_bf16=machine.backend != "cpu", backend=machine.backend)
     plan = plan_workload(machine, options, workload, lambda: load_samples(workload, options.seed), batch)
-    if not plan.fitting and not plan.too_large:
+    if not (plan.fitting or plan.uncounted or plan.too_large):
         raise UsageError(listing.nothing_fits(plan))
     print(listing.plan_text(plan, own.all), end="\n\n")
     if plan.fitting:

@@ -87,13 +87,9 @@ def split_model(world: World, recipe: Recipe, config: EngineConfig, mesh: Mesh) 
     if config.strategy == "fsdp" and narrows:
         model.rehearsal = rehearsal_for(module, backend, model.precision.compute)
     no_fp8 = use_fp8(model) if model.precision.fp8 else None
-    tensor = TensorSplit(model, recipe.tensor_plan) if mesh.tensor > 1 else None
-    if recipe.forward_pass is not None:
-        model.forward_pass = together(partial(recipe.forward_pass, model))
-        model.root = model.forward_pass.root
+    tensor = _choose_pass(model, recipe)
     if config.precision == "fp8":
         note_fp8(model.forward_pass, no_fp8)
-    compute_experts(model)
     if weights is not None and config.strategy == "fsdp" and not backend.has_dtensor:
         return _split_on_xla(model, recipe, weights)
 
@@ -121,6 +117,23 @@ def split_model(world: World, recipe: Recipe, config: EngineConfig, mesh: Mesh) 
     for name, adopted in zip(built, optimizers):
         adopted.name = name
     return Split(model, sync, optimizers, Pipeline(model) if mesh.stage > 1 else None, tensor)
+
+
+def outline_split(model: ParallelModel, recipe: Recipe) -> None:
+    """Does to a model on the meta device all that decides its activations, for a plan."""
+    cuts = _Cuts(_choose_pass(model, recipe), recipe.layers)
+    _split(model, cuts)
+    _recompute(model, cuts)
+
+
+def _choose_pass(model: ParallelModel, recipe: Recipe) -> TensorSplit | None:
+    """Has the layers compute with slices, and then asks the workload how batches are to go through them."""
+    tensor = TensorSplit(model, recipe.tensor_plan) if model.mesh.tensor > 1 else None
+    if recipe.forward_pass is not None:
+        model.forward_pass = model.channel.together(partial(recipe.forward_pass, model))
+        model.root = model.forward_pass.root
+    compute_experts(model)
+    return tensor
 
 
 @dataclass(frozen=True)

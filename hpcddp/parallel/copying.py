@@ -11,14 +11,17 @@ from torch import nn
 from hpcddp.tensors.held_values import Search
 
 
-def copy_model(model: nn.Module) -> nn.Module:
-    """`deepcopy` shares functions, so a hook or lambda that closes over a layer would still use the original's."""
+def copy_model(model: nn.Module, given: dict[int, Any] | None = None) -> nn.Module:
+    """A deep copy in which a hook or lambda that closes over a layer uses the copy's, and not the original's.
+
+    `given` has what is to take the place of some of its parts, by their `id`.
+    """
     search = Search(lambda value: isinstance(value, FunctionType | partial | dict | list | tuple), 2, most_items=None)
     held = search.held_by(item for module in model.modules() for item in vars(module).items())
     functions = [value for _, value in held if type(value) is FunctionType]
     closures = {id(function): function for function in functions if function.__closure__ or function.__defaults__}
     cells = {id(cell): (cell, CellType()) for function in closures.values() for cell in function.__closure__ or ()}
-    memo: dict[int, Any] = {}
+    memo = dict(given or {})
     for key, function in closures.items():
         own = tuple(cells[id(cell)][1] for cell in function.__closure__ or ())
         twin = memo[key] = FunctionType(function.__code__, function.__globals__, function.__name__, None, own)

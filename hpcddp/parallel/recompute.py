@@ -70,7 +70,7 @@ class Recomputed:
         self._backend, self.function, self._owners, self._keep = backend, function, owners, keep
         # The weights that it writes to, in training and in eval mode. Its first call shows, which may be at any step.
         self._written: dict[bool, list[Tensor]] = {}
-        self._always_compared = _has_users_code(function, owners)
+        self._always_compared = backend.has_values and _has_users_code(function, owners)
         self._differed = torch.tensor(False).to(backend.device)
 
     def traced(self, *args: Any, **kwargs: Any) -> Any:
@@ -91,7 +91,8 @@ class Recomputed:
         weights = [weight for owner in self._owners for weight in owner.parameters() if not is_dtensor(weight)]
         weights = [weight for weight in weights if not weight.is_meta]
         training = any(module.training for module in modules)
-        first = training not in self._written and not self._backend.lazy  # comparing values would cut the graph
+        readable = self._backend.has_values and not self._backend.lazy  # comparing values would cut XLA's graph
+        first = training not in self._written and readable
         compared = first or self._always_compared
         before = ModuleState(modules, weights if first else self._written.get(training, ()))
         versions, runs = list(map(version_of, weights)), 0

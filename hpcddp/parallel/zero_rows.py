@@ -1,5 +1,7 @@
 """ZeRO-1 with the same shapes on every rank, as XLA needs: each data rank updates some rows of every parameter."""
 
+import itertools
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -14,6 +16,8 @@ from hpcddp.parallel.optimizer_scope import refuse_unless_elementwise
 from hpcddp.parallel.replicate import TracedAllReduce
 from hpcddp.parallel.zero import copy_settings
 from hpcddp.tensors.placement import LocalTensor
+
+REDUCED_AT_ONCE = 2 << 30  # bytes of gradients; a graph holds all its inputs beside its results
 
 
 def refuse_scalars(model: ParallelModel) -> None:
@@ -68,14 +72,26 @@ class RowReduceScatter(TracedAllReduce):
                 f"{min(unfrozen)} was unfrozen after the model was split, and zero1 on XLA has no shard of it; "
                 "unfreeze it in model(), or use --strategy ddp."
             ).on_every_rank()
+        factor = 1 / divisor
+        while gradients:
+            sizes = itertools.accumulate(value.nbytes for value in gradients.values())
+            names = list(gradients)[: max(1, sum(size <= REDUCED_AT_ONCE for size in sizes))]
+            self._reduce({name: gradients.pop(name) for name in names}, factor)
+            if gradients:
+                self.model.backend.end_step()
+
+    def _reduce(self, gradients: dict[str, Tensor], factor: Tensor | float) -> None:
         padded = [
             _pad_rows(value, self.group.size * len(self.shards[name].tensor)) for name, value in gradients.items()
         ]
-        reduced = dict(zip(gradients, self.group.reduce_scatter(padded)))
-        factor = 1 / divisor
-        for name, shard in self.shards.items():
-            shard.tensor.grad = reduced[name].to(shard.tensor.dtype) * factor if name in reduced else None
+        for name, reduced in zip(gradients, self.group.reduce_scatter(padded)):
+            shard = self.shards[name].tensor
+            shard.grad = reduced.to(shard.dtype) * factor
             self.model.parameters[name].grad = None  # unreduced, and not worth an output of the graph
+
+    def discard(self) -> None:
+        for shard in self.shards.values():
+            shard.tensor.grad = None
 
     def gradients(self) -> list[LocalTensor]:
         shards = self.shards.values()

@@ -14,6 +14,7 @@ LAYOUT_OPTIONS = (
     "stages",
     "microbatches",
     "activation_checkpointing",
+    "keep_activations",
 )
 
 
@@ -52,8 +53,10 @@ def layout_words(config: EngineConfig) -> list[str]:
     plain = layout_of(EngineConfig())
     if config.strategy != "pipeline":
         plain["microbatches"] = config.stages or 1
-    words = ["--strategy", config.strategy]
-    for name, value in layout_of(config).items():
+    words, layout = ["--strategy", config.strategy], layout_of(config)
+    if config.keep_activations:  # which says it too
+        del layout["activation_checkpointing"]
+    for name, value in layout.items():
         if value is True:
             words.append(flag(name))
         elif name != "strategy" and value and value != plain[name]:

@@ -9,21 +9,24 @@ from torch import nn
 
 from hpcddp.backends.choice import check_supported
 from hpcddp.config.options import DEFAULT_STEPS, Options, parse_period
-from hpcddp.config.settings import EngineConfig
+from hpcddp.config.settings import KEPT_ACTIVATIONS, EngineConfig
 from hpcddp.errors import UsageError, counted
 from hpcddp.mesh import Mesh
 from hpcddp.parallel import validate
 from hpcddp.parallel.stages import stage_layers
 from hpcddp.parallel.tensor.plan import TensorPlan, plan_tensors
+from hpcddp.planning.activations import Activations, Uncounted
 from hpcddp.planning.choices import fixed_config
 from hpcddp.planning.machine import Machine
 from hpcddp.planning.memory import Memory, StageMemory
 from hpcddp.planning.outline import Outline
+from hpcddp.runs.result import Kernels
 from hpcddp.workloads.llm import Llm
 
 _STRATEGIES = ("ddp", "zero1", "fsdp", "pipeline")  # by how much they send
 # Families that `make test-families` trains with sequence parallelism. Some others are refused it at the first step.
 _SPLIT_SEQUENCE = {"llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "olmo2", "granite"}
+_SPLIT_SEQUENCE |= {"mixtral", "qwen3_moe"}
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,13 @@ class Candidate:
     mesh: Mesh
     memory: Memory
     doubt: str | None
+    uncounted: str | None = None  # why its memory leaves the activations out
+    kernels: Kernels | None = None
+
+
+def _recomputation(config: EngineConfig) -> int:
+    """How much backward computes again: 0 for nothing, and 1 for all but products and attention."""
+    return (*KEPT_ACTIVATIONS, None).index(config.keep_activations) + 1 if config.activation_checkpointing else 0
 
 
 def _order(backend: str, candidate: Candidate) -> tuple[object, ...]:
@@ -42,7 +52,8 @@ def _order(backend: str, candidate: Candidate) -> tuple[object, ...]:
     strategy = _STRATEGIES.index(config.strategy)
     if backend == "xla" and mesh.tensor > 1 and config.strategy == "zero1":
         strategy = -1  # as AWS's own recipes have it
-    return candidate.doubt is not None, mesh.stage, config.activation_checkpointing, mesh.tensor, strategy
+    again = _recomputation(config)  # the least of it repeats no product, and so costs less than tensor ranks do
+    return candidate.doubt is not None, mesh.stage, max(again, 1), mesh.tensor, again, strategy
 
 
 @dataclass
@@ -52,6 +63,7 @@ class Plan:
     global_batch_size: int
     checkpoint_bytes: int
     fitting: list[Candidate] = field(default_factory=list)  # best first
+    uncounted: list[Candidate] = field(default_factory=list)  # that fit before their activations, which are unknown
     too_large: list[Candidate] = field(default_factory=list)  # nearest first, each with all that saves memory
     refused: dict[str, list[str]] = field(default_factory=dict)  # by reason, the layouts that cannot run
 
@@ -68,8 +80,9 @@ def make_plan(machine: Machine, outline: Outline, options: Options, global_batch
             plan.refused.setdefault(str(refusal), []).append(name)
             continue
         fits = candidate.memory.total <= machine.usable_memory
-        (plan.fitting if fits else plan.too_large).append(candidate)
+        (plan.too_large if not fits else plan.uncounted if candidate.uncounted else plan.fitting).append(candidate)
     plan.fitting.sort(key=partial(_order, machine.backend))
+    plan.uncounted.sort(key=partial(_order, machine.backend))
     plan.too_large.sort(key=lambda candidate: candidate.memory.total)
     return plan
 
@@ -109,7 +122,7 @@ def _known_to_split_sequence(outline: Outline) -> bool:
 
 def _saved_weights(outline: Outline) -> dict[str, nn.Parameter]:
     """The weights that a run's files hold. Those that `llm` freezes stay in the base model's files."""
-    weights = outline.model.named_parameters()
+    weights = outline.weights.items()
     return {name: weight for name, weight in weights if weight.requires_grad or not isinstance(outline.workload, Llm)}
 
 
@@ -130,6 +143,7 @@ class _Judge:
     def __init__(self, machine: Machine, outline: Outline, options: Options, global_batch_size: int) -> None:
         self._machine, self._outline, self._options, self._batch = machine, outline, options, global_batch_size
         self._answers: dict[object, Any] = {}
+        self._activations = Activations(outline, machine.choice)
 
     def _once(self, key: object, find: Callable[[], Any]) -> Any:
         """Many layouts share a tensor plan, their stages or their groups, and also the refusal of one."""
@@ -158,22 +172,33 @@ class _Judge:
                 raise UsageError(f"{scalars[0]} is a scalar, which XLA cannot shard.")
         rows = self._rows(mesh)
         doubt = self._doubt(config, mesh)
-        if config.sequence_parallel and not self._splits_sequence(mesh) and self._outline.trace is not None:
-            raise UsageError(f"--sequence-parallel needs a sequence whose length divides by {mesh.tensor}.")
         copies, averaged = _copies_checkpoints(options), _averaged(self._outline, options)
         memories = [StageMemory(self._outline, machine, config, plan, modules, copies, averaged) for modules in stages]
-        tried = []
-        for variant in self._savings(config, mesh):
-            for count in self._microbatch_counts(config, mesh):
-                variant = replace(variant, microbatches=count)
-                needs = [
-                    stage.memory(variant, -(-rows // count), _in_flight(variant, mesh, number))
-                    for number, stage in enumerate(memories)
-                ]
-                tried.append(Candidate(variant, mesh, max(needs, key=lambda memory: memory.total), doubt))
-                if tried[-1].memory.total <= machine.usable_memory:
-                    return tried[-1]
-        return min(tried, key=lambda candidate: candidate.memory.total)
+        counts = self._microbatch_counts(config, mesh)
+
+        def candidate(variant: EngineConfig, count: int = counts[-1]) -> Candidate:
+            variant, each = replace(variant, microbatches=count), -(-rows // count)
+            needs = [
+                stage.memory(self._activations.count(variant, modules, each, _in_flight(variant, mesh, number)))
+                for number, (stage, modules) in enumerate(zip(memories, stages))
+            ]
+            memory = max(needs, key=lambda memory: memory.total)
+            return Candidate(variant, mesh, memory, doubt, kernels=self._activations.kernels(variant))
+
+        def fits(variant: EngineConfig, count: int = counts[-1]) -> bool:
+            return candidate(variant, count).memory.total <= machine.usable_memory
+
+        for variants in self._savings(config, mesh):
+            try:
+                # A rehearsal takes time, so those between the first and the last are made only if they may help.
+                if not (fits(variants[0]) or fits(variants[-1])):
+                    return min(map(candidate, (variants[0], variants[-1])), key=lambda each: each.memory.total)
+                variant = next(filter(fits, variants))
+                return candidate(variant, next(count for count in counts if fits(variant, count)))
+            except Uncounted as problem:
+                reason = str(problem)
+        bare = max((stage.memory(0) for stage in memories), key=lambda memory: memory.total)
+        return Candidate(replace(config, microbatches=counts[0]), mesh, bare, doubt, reason)
 
     def _method(self, name: str) -> Any:
         found = getattr(self._outline.workload, name, None)
@@ -219,20 +244,21 @@ class _Judge:
             return "fsdp on the xla backend is experimental"
         return doubt
 
-    def _splits_sequence(self, mesh: Mesh) -> bool:
-        trace = self._outline.trace
-        length = None if trace is None else trace.sequence
-        return mesh.tensor > 1 and length is not None and length % mesh.tensor == 0
+    def _savings(self, config: EngineConfig, mesh: Mesh) -> Iterator[list[EngineConfig]]:
+        """The layout as it is, and then with each further way of saving activations, the cheapest first.
 
-    def _savings(self, config: EngineConfig, mesh: Mesh) -> Iterator[EngineConfig]:
-        """The layout as it is, and then with each further way of saving activations, the cheapest first."""
-        may_split = not config.sequence_parallel and self._splits_sequence(mesh)
-        splits = [False, True] if may_split else [config.sequence_parallel]
-        if may_split and self._machine.choice.on_neuron and _known_to_split_sequence(self._outline):
-            splits = [True]  # or all tensor ranks repeat the norms and residuals, which is half the elementwise work
-        for recomputing in dict.fromkeys([config.activation_checkpointing, True]):
-            for sequence in splits:
-                yield replace(config, sequence_parallel=sequence, activation_checkpointing=recomputing)
+        Each later list does without a way that a model may refuse.
+        """
+        ways = [config]
+        if not config.activation_checkpointing:
+            levels = KEPT_ACTIVATIONS if self._machine.backend in ("cpu", "cuda") else ()
+            ways += [replace(config, activation_checkpointing=True, keep_activations=kept) for kept in (*levels, None)]
+        if mesh.tensor > 1 and not config.sequence_parallel:
+            # Without it all tensor ranks repeat the norms and residuals, which is half of Trainium's elementwise work.
+            always = self._machine.choice.on_neuron and _known_to_split_sequence(self._outline)
+            yield [replace(way, sequence_parallel=split) for way in ways for split in (always, True)]
+        yield ways
+        yield ways[:1]
 
     def _microbatch_counts(self, config: EngineConfig, mesh: Mesh) -> list[int]:
         """From the default up to one for each sample. XLA compiles once only if all are of one size."""

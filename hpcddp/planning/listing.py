@@ -34,10 +34,11 @@ def plan_text(plan: Plan, everything: bool) -> str:
     most = None if everything else _SHOWN
     lists = {
         "Layouts that fit, best first:": _table(plan.fitting[:most], machine),
+        "Layouts that may fit, since their activations are not counted:": _table(plan.uncounted[:most], machine),
         "Too large, with whichever options save the most:": _table(plan.too_large[:most], machine),
         "Cannot run:": [_refusal(reason, names) for reason, names in plan.refused.items()][:most],
     }
-    for (heading, rows), whole in zip(lists.items(), (plan.fitting, plan.too_large, plan.refused)):
+    for (heading, rows), whole in zip(lists.items(), (plan.fitting, plan.uncounted, plan.too_large, plan.refused)):
         if rows:
             lines += ["", heading, *(f"  {row}" for row in rows)]
         if most is not None and len(whole) > most:
@@ -51,7 +52,10 @@ def _table(candidates: Sequence[Candidate], machine: Machine) -> list[str]:
     rows = ["  ".join(f"{heading:>12}" for heading in _HEADINGS) + "  layout"]
     for candidate in candidates:
         memory = candidate.memory
-        figures = "  ".join(f"{format_bytes(size):>12}" for size in (*astuple(memory), memory.total))
+        cells = dict(zip(_HEADINGS, map(format_bytes, (*astuple(memory), memory.total))))
+        if candidate.uncounted:
+            cells |= {"~activations": "?", "~total": f"> {cells['~total']}"}
+        figures = "  ".join(f"{cell:>12}" for cell in cells.values())
         remarks = [candidate.doubt] if candidate.doubt else []
         if memory.total > machine.usable_memory:
             remarks.insert(0, _excess(candidate, machine))
@@ -80,6 +84,11 @@ def _notes(plan: Plan) -> list[str]:
         "The figures are for the largest rank. Those marked ~ are estimates, and the others are exact, from shapes.",
         "Other is gathered weights, the optimizer's temporaries and, on CPUs, a checkpoint's copy of the state.",
     ]
+    first = next(iter(plan.fitting + plan.too_large), None)
+    if first and first.kernels:
+        notes.append(f"The first layout's attention is {first.kernels.attention}, and its loss {first.kernels.loss}.")
+    if first and first.config.compile:
+        notes.append("Activations are counted as without --compile, under which a block keeps less.")
     if plan.machine.choice.on_neuron:
         notes.append("Neuron's compiler may keep more or less than this, and its code and scratch space are left out.")
     if plan.fitting and (lead := _signal_lead(plan)) > DEFAULT_SIGNAL_LEAD:
@@ -104,13 +113,18 @@ def gaps(plan: Plan) -> list[str]:
             f"The optimizer's state is a guess, twice the gradients: it cannot step without values "
             f"({outline.state_problem})."
         )
-    if outline.trace_problem:
-        found.append(f"Activations are not counted, since no step could be traced ({outline.trace_problem}).")
+    for problem in dict.fromkeys(each.uncounted for each in plan.uncounted + plan.too_large if each.uncounted):
+        found.append(f"Activations are not counted where no step could be traced ({problem}).")
     return found
 
 
 def nothing_fits(plan: Plan) -> str:
     """Why a plan has no layout to take, and what might help."""
+    if plan.uncounted:
+        return (
+            f"no layout is known to fit, since no step could be traced ({plan.uncounted[0].uncounted}). To see "
+            f"whether one does, train a few steps with it, such as {' '.join(layout_words(plan.uncounted[0].config))}."
+        )
     if not plan.too_large:
         reason, names = next(iter(plan.refused.items()))
         return f"no layout can run on these ranks. {_refusal(reason, names)}"

@@ -1,102 +1,108 @@
-"""A workload as shapes: its model, its optimizer's state and a step's activations, with no weights and no device."""
+"""A workload as shapes: its model, its optimizer's state and its batches, with no weights and no device."""
 
 import copy
+import math
 import warnings
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import cache, cached_property, partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.optim import Optimizer
-from torch.utils.data import default_collate
 
-from hpcddp.compat import fake_tensor_mode
+from hpcddp.compat import Convolution
 from hpcddp.data.batches import Batch
 from hpcddp.errors import UsageError
-from hpcddp.parallel.build import build_here
-from hpcddp.parallel.data_ranks import alone
+from hpcddp.parallel.blocks import sharding_units
+from hpcddp.parallel.build import build_here, hold_as_stored
 from hpcddp.parallel.sync_batch_norm import synchronise
-from hpcddp.planning.trace import Trace, trace_step
-from hpcddp.tensors.nested import map_leaves, tensors_in
-from hpcddp.tensors.precision import Precision
-from hpcddp.workloads.llm import Llm
-from hpcddp.workloads.llm.attention import RecordMasks
-from hpcddp.workloads.llm.batches import SampleForm
-from hpcddp.workloads.methods import method
+from hpcddp.planning.fakes import Fakes
+from hpcddp.tensors.nested import tensors_in
+from hpcddp.tensors.precision import ROUNDED
+from hpcddp.workloads.llm import Llm, planned
 
-TRACED_ROWS = 2  # BatchNorm refuses one
 _REAL_BYTES = (256 << 20, 1 << 30)  # of weights that get values; the second, if the constructor reads its weights
+_LONG = 4096  # tokens; from here on, two rows show how a step's memory grows
 
 
 @dataclass
 class Outline:
+    """What a plan needs to know of a workload."""
+
     workload: Any
     model: nn.Module
+    batch_of: Callable[[int], Batch]  # so many samples
+    traced_rows: tuple[int, int] = (2, 8)  # other sizes are put on the line through these; BatchNorm refuses one
+    most_real: float = math.inf  # a tensor of more than this times a batch's elements gets no values
+    roundable: set[str] = field(default_factory=set)  # the weights that only products use
+    fused: bool = False  # the optimizer needs no temporaries
     groups: list[list[str]] = field(default_factory=list)  # the optimizer's parameters, by name
     state_share: dict[str, float] = field(default_factory=dict)  # a parameter's state, over its own bytes
-    trace: Trace | None = None
     state_problem: str | None = None  # why the optimizer's state is a guess
-    trace_problem: str | None = None  # why there is no trace
+
+    @cached_property
+    def weights(self) -> dict[str, nn.Parameter]:
+        """The model's parameters by name."""
+        return dict(self.model.named_parameters())
+
+    @cached_property
+    def units(self) -> dict[nn.Module, list[str]]:
+        """The names of the weights that fsdp gathers together."""
+        names = {weight: name for name, weight in self.weights.items()}
+        return {unit: [names[weight] for weight in unit.parameters()] for unit in sharding_units(self.model)}
 
 
 def outline_workload(
     workload: Any,
     build_optimizer: Callable[[Any, nn.Module], Optimizer],
-    load_samples: Callable[[], Batch],
-    backend: str,
-    precision: str,
+    load_samples: Callable[[int], Batch],
+    as_stored: bool,
 ) -> Outline:
-    """`load_samples` gives a batch of `TRACED_ROWS`. `llm` needs only its model's configuration, and never calls it."""
-    is_llm = isinstance(workload, Llm)
-    # What the workload's methods note on it here must not reach the training.
-    workload = replace(workload, from_scratch=True) if is_llm else copy.copy(workload)
+    """`load_samples(count)` gives a batch. `llm` needs only its model's configuration, and never calls it.
+
+    `as_stored` says that frozen weights keep the type of their files.
+    """
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        if is_llm:
-            workload.row_length  # noqa: B018  # a bad --context is the user's mistake, and no failure to trace
+        # What the workload's methods note on it here must not reach the training.
+        if isinstance(workload, Llm):
+            workload = planned.without_files(workload)
+            rows = (1, 8 if workload.row_length < _LONG else 2)
             with torch.device("meta"):
-                outline = Outline(workload, workload.model())
+                outline = Outline(workload, workload.model(), partial(planned.full_batch, workload), rows, 16)
         else:
-            outline = Outline(workload, build_here(workload.model, _REAL_BYTES, whole_here=False).module)
+            workload = copy.copy(workload)
+            model = build_here(workload.model, _REAL_BYTES, whole_here=False).module
+            outline = Outline(workload, model, cache(load_samples))
         if not isinstance(outline.model, nn.Module):
             raise UsageError(f"the model is a {type(outline.model).__name__}; return a torch.nn.Module.")
         synchronise(outline.model)
-        fakes = _Fakes(outline.model)
+        outline.roundable = _roundable(outline.model)
+        if as_stored:
+            hold_as_stored(outline.model)
         # This is the user's code on tensors without values, where it may fail in any way and yet train.
         try:
-            fakes.run(lambda: _measure_state(outline, build_optimizer(workload, outline.model)))
+            Fakes(outline.model).run(lambda: _measure_state(outline, build_optimizer(workload, outline.model)))
         except Exception as error:
-            outline.state_problem = _describe(error)
+            outline.state_problem = describe(error)
             trained = [name for name, weight in outline.model.named_parameters() if weight.requires_grad]
             outline.groups, outline.state_share = [trained], dict.fromkeys(trained, 2.0)
-        try:
-            with fakes.mode if is_llm else nullcontext():
-                batch = _rows_of_tokens(workload) if is_llm else map_leaves(fakes.like, load_samples())
-            # Trainium's compiler is given attention as plain products, and so keeps the scores.
-            attention = sdpa_kernel(SDPBackend.MATH) if backend in ("xla", "neuron") else nullcontext()
-            if method(workload, "train_step"):
-                raise UsageError("the workload has a train_step of its own")
-            with attention, alone(), Precision.named(precision).autocast("cpu"):
-                outline.trace = fakes.run(lambda: trace_step(outline.model, workload.loss, batch))
-        except Exception as error:
-            outline.trace_problem = _describe(error)
     return outline
 
 
-def _describe(error: Exception) -> str:
+def _roundable(model: nn.Module) -> set[str]:
+    """Those that the workload has marked, and otherwise the matrices of torch's own layers."""
+    layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear | Convolution)]
+    matrices = {id(weight) for layer in layers for weight in layer.parameters(recurse=False) if weight.dim() > 1}
+    return {name for name, weight in model.named_parameters() if vars(weight).get(ROUNDED, id(weight) in matrices)}
+
+
+def describe(error: Exception) -> str:
+    """An error in a few words, for the middle of a sentence."""
     text = str(error).strip().partition("\n")[0].rstrip(".")
     return text if isinstance(error, UsageError) else f"{type(error).__name__}: {text}"
-
-
-def _rows_of_tokens(workload: Llm) -> Batch:
-    form = SampleForm(workload.row_length, positions=workload.pack, masks=RecordMasks({"every layer": None}))
-    record = np.zeros(workload.row_length, np.int64), np.ones(workload.row_length, bool)
-    inputs, target = default_collate([form([record])] * TRACED_ROWS)
-    return inputs, target
 
 
 def _measure_state(outline: Outline, built: Optimizer | Mapping[str, Optimizer]) -> None:
@@ -107,6 +113,7 @@ def _measure_state(outline: Outline, built: Optimizer | Mapping[str, Optimizer])
 def _measure_optimizer(outline: Outline, optimizer: Optimizer) -> None:
     """Take one step, in which only one parameter of each group, shape and type has a gradient."""
     names = {weight: name for name, weight in outline.model.named_parameters()}
+    outline.fused = bool(optimizer.defaults.get("fused"))
     examples: dict[object, Tensor] = {}
     example_of: dict[str, Tensor] = {}
     for number, group in enumerate(optimizer.param_groups):
@@ -121,25 +128,3 @@ def _measure_optimizer(outline: Outline, optimizer: Optimizer) -> None:
         state = [tensor for tensor in tensors_in(optimizer.state.get(weight)) if tensor.dim() or not weight.dim()]
         share = sum(tensor.nbytes for tensor in state) / weight.nbytes
         outline.state_share[name] = outline.state_share.get(name, 0) + share
-
-
-class _Fakes(nn.Module):
-    """Lends a model fake weights. What its code makes from nothing stays real, as that may go into a cache."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model, self.mode = model, fake_tensor_mode()
-        self._tensors: dict[str, Tensor] = {name: self.like(buffer) for name, buffer in self.named_buffers()}
-        for name, weight in self.named_parameters():
-            self._tensors[name] = nn.Parameter(self.like(weight), weight.requires_grad)
-
-    def like(self, tensor: Tensor) -> Tensor:
-        shape, dtype = tensor.shape, tensor.dtype
-        with self.mode:
-            return torch.empty(shape, dtype=dtype, device="cpu")
-
-    def run(self, work: Callable[[], Any]) -> Any:
-        return torch.func.functional_call(self, self._tensors, (work,))
-
-    def forward(self, work: Callable[[], Any]) -> Any:
-        return work()

@@ -1,148 +1,151 @@
-"""What a forward pass keeps for backward, seen on tensors that have shapes and no values."""
+"""The memory that one forward and backward pass takes and gives back, seen on fake tensors."""
 
-from collections.abc import Callable, Collection
-from contextlib import ExitStack
-from dataclasses import dataclass, field
-from enum import IntEnum
-from typing import Any
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from hpcddp.compat import dispatch_mode
 from hpcddp.parallel.blocks import find_blocks
-from hpcddp.tensors.nested import batch_rows, call, tensors_in
+from hpcddp.tensors.nested import tensors_in
+
+_CAST, _DEVICE = torch.ops.aten._to_copy.default, torch.ops.prim.device.default  # noqa: SLF001
 
 
-class Kind(IntEnum):
-    """What a tensor's size follows. The result of an operator is of its inputs' highest kind."""
+class Owner(NamedTuple):
+    """Where in the model a tensor was made."""
 
-    CONSTANT = 0  # not the batch
-    INPUT = 1  # the batch and no weight, as a mask does; every tensor rank has all of it
-    WHOLE = 2  # an activation that only sequence parallelism splits
-    SPLIT = 3  # one that tensor parallelism splits
+    path: str  # of the block or the layer with weights that was called last
+    inside_block: bool = False  # so every block of its kind makes one
 
 
 @dataclass(eq=False)
-class Storage:
+class _Storage:
     """One allocation, which its views share."""
 
     size: int
-    weight: str | None = None  # the parameter or buffer that it is
-    given: bool = False  # as a part of the batch
+    owner: Owner | None  # None for what any stage has: the batch, and the passing tensors of backward
+    kept: bool = False  # from the end of the forward pass until backward
+    alive: bool = True
+    rounded: bool = False  # it is autocast's copy of a weight that fsdp gathers in that type
 
 
 @dataclass(frozen=True)
-class Kept:
-    """A storage that backward needs, and where the model was when it was kept."""
-
-    storage: Storage
-    layer: nn.Module  # the last one with weights of its own to be called
-    block: nn.Module | None
-
-
-@dataclass
-class Flow:
-    """Each storage's kind under one tensor plan."""
-
-    kinds: dict[Storage, Kind] = field(default_factory=dict)
-    sources: dict[Storage, str] = field(default_factory=dict)  # the weight that a constant is made from, as a cast is
-    gathered: set[Storage] = field(default_factory=set)  # the inputs of layers that are split by columns
-
-
-@dataclass
 class Trace:
-    rows: int  # the samples that were traced
-    kept: dict[Storage, Kept] = field(default_factory=dict)
-    block_inputs: list[Kept] = field(default_factory=list)  # all that activation checkpointing keeps of a block
-    sequence: int | None = None  # the length that sequence parallelism would split
-    operators: list[tuple[str, list[Storage], list[Storage]]] = field(default_factory=list)
+    """Each allocation and each release, in their order."""
 
-    def flow(self, splitting: Collection[str], joining: Collection[str]) -> Flow:
-        """A product with one of the `splitting` weights is split, until it meets one of the `joining` ones."""
-        flow = Flow()
-        for name, inputs, outputs in self.operators:
-            for storage in inputs:
-                flow.kinds.setdefault(storage, Kind.INPUT if storage.given else Kind.CONSTANT)
-                if storage.weight is not None:
-                    flow.sources[storage] = storage.weight
-            kind = max((flow.kinds[storage] for storage in inputs), default=Kind.CONSTANT)
-            weights = [flow.sources[storage] for storage in inputs if storage in flow.sources]
-            if kind > Kind.CONSTANT and weights:
-                kind = max(kind, Kind.WHOLE)
-                if any(weight in joining for weight in weights):
-                    kind = Kind.WHOLE
-                elif name != "embedding" and any(weight in splitting for weight in weights):
-                    flow.gathered.update(inputs)
-                    kind = Kind.SPLIT
-            for storage in outputs:
-                if storage.weight is None:
-                    flow.kinds[storage] = kind
-                    if kind == Kind.CONSTANT and weights:
-                        flow.sources[storage] = weights[0]
-        return flow
+    changes: np.ndarray  # in bytes
+    kept: np.ndarray
+    rounded: np.ndarray
+    owner_numbers: np.ndarray
+    owners: list[Owner | None]
+
+    def held(self, count: Callable[[Owner], int], gathers_rounded: bool) -> tuple[int, int]:
+        """The bytes that wait for backward, and the peak, in a model that has `count(owner)` of each owner."""
+        counts = np.array([1 if owner is None else count(owner) for owner in self.owners], np.int64)[self.owner_numbers]
+        changes = self.changes * (counts > 0) * ~(self.rounded & gathers_rounded)
+        kept = changes * (self.kept & (changes > 0))
+        # At the peak, the blocks that were left out are all taken to wait for backward.
+        waiting = int((kept * counts).sum())
+        return waiting, int(changes.cumsum().max(initial=0)) + waiting - int(kept.sum())
 
 
-def trace_step(model: nn.Module, loss: Callable[[Any, Any], Any], batch: tuple[Any, Any]) -> Trace:
-    """Run the model and the loss once. Its weights and the batch must be fake tensors, or this costs their memory."""
-    recorder = _Recorder(model, batch)
+class Recorder:
+    """Takes the trace of what runs inside `recording`."""
 
-    class Recording(dispatch_mode()):  # type: ignore[misc]
-        def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            output = operator(*args, **(kwargs or {}))
-            if not operator.is_view:
-                recorder.operate(operator.overloadpacket.__name__, (args, kwargs), output)
-            return output
-
-    with ExitStack() as stack:
-        for module in model.modules():
-            if any(True for _ in module.parameters(recurse=False)):
-                stack.enter_context(module.register_forward_pre_hook(recorder.enter_layer))
-        for block in find_blocks(model, by_size=False):
-            stack.enter_context(block.register_forward_pre_hook(recorder.enter_block, with_kwargs=True))
-            stack.enter_context(block.register_forward_hook(recorder.leave_block))
-        with torch.autograd.graph.saved_tensors_hooks(recorder.keep, lambda tensor: tensor), Recording():
-            loss(call(model, batch[0]), batch[1])
-    return recorder.trace
-
-
-class _Recorder:
-    def __init__(self, model: nn.Module, batch: tuple[Any, Any]) -> None:
-        self.trace = Trace(batch_rows(*batch))
+    def __init__(self, model: nn.Module, operate: Callable[..., Any], roundable: list[Tensor]) -> None:
+        """`operate(operator, args, kwargs)` calls an operator. fsdp would gather the `roundable` weights narrow."""
+        self._model, self._operate = model, operate
         self._storages = WeakIdKeyDictionary()
-        self._layer: nn.Module = model
-        self._block: nn.Module | None = None
-        for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
-            for storage in self._storages_in(tensor):
-                storage.weight = name
-        for storage in self._storages_in(batch):
-            storage.given = True
+        self._roundable = WeakIdKeyDictionary(dict.fromkeys(_memories(roundable)))
+        self._events: list[tuple[_Storage, int]] = []
+        self._owner: Owner | None = None
+        self._forward = True
 
-    def _storages_in(self, value: Any) -> list[Storage]:
-        memories = [tensor.untyped_storage() for tensor in tensors_in(value) if tensor.layout == torch.strided]
-        return [self._storages.setdefault(memory, Storage(memory.nbytes())) for memory in memories]
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """Follows every operator, and the model's way through its layers."""
+        recorder = self
 
-    def operate(self, name: str, arguments: Any, output: Any) -> None:
-        outputs = self._storages_in(output)
-        if outputs:
-            self.trace.operators.append((name, self._storages_in(arguments), outputs))
+        class Recording(dispatch_mode()):  # type: ignore[misc]
+            def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+                if operator is _DEVICE and hasattr(args[0], "fake_device"):  # which every use of a fake tensor asks for
+                    return args[0].fake_device
+                output = recorder._operate(operator, args, kwargs or {})
+                if not operator.is_view:
+                    recorder._note(operator, output, (args, kwargs))
+                return output
 
-    def keep(self, tensor: Tensor) -> Tensor:
-        for storage in self._storages_in(tensor):
-            if storage.weight is None:
-                self.trace.kept.setdefault(storage, Kept(storage, self._layer, self._block))
-        return tensor.detach()  # or an operator's own output would keep its node alive for ever
+        blocks = find_blocks(self._model, by_size=False)
+        inner = {module for block in blocks for module in block.modules()}
+        with ExitStack() as stack:
+            for path, module in self._model.named_modules():
+                if module in blocks:
+                    enter, leave = partial(self._enter, Owner(path, True)), partial(self._leave, Owner(path))
+                    stack.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
+                    stack.enter_context(module.register_forward_hook(leave, prepend=True))
+                elif module not in inner and any(True for _ in module.parameters(recurse=False)):
+                    enter = partial(self._enter, Owner(path))
+                    stack.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
+            with Recording():
+                yield
 
-    def enter_layer(self, module: nn.Module, args: Any) -> None:
-        self._layer = module
+    def end_forward(self) -> None:
+        """Call once the loss is there, and before autocast drops its copies of the weights."""
+        for storage, _ in self._events:
+            storage.kept = storage.alive
+        self._owner, self._forward = None, False
 
-    def enter_block(self, block: nn.Module, args: Any, kwargs: Any) -> None:
-        hidden = next(tensors_in((args, kwargs)), None)
-        if not self.trace.block_inputs and hidden is not None and hidden.dim() >= 3:
-            self.trace.sequence = hidden.shape[1]
-        self._layer = self._block = block
-        self.trace.block_inputs += [Kept(storage, block, block) for storage in self._storages_in((args, kwargs))]
+    def trace(self, gradients: list[Tensor]) -> Trace:
+        """All but the weights' gradients, which a plan counts with the weights."""
+        left_out = set(self._known(gradients))
+        events = [(storage, sign) for storage, sign in self._events if storage not in left_out]
+        numbers = {owner: number for number, owner in enumerate(dict.fromkeys(each.owner for each, _ in events))}
+        return Trace(
+            np.array([sign * storage.size for storage, sign in events], np.int64),
+            np.array([storage.kept for storage, _ in events], bool),
+            np.array([storage.rounded for storage, _ in events], bool),
+            np.array([numbers[storage.owner] for storage, _ in events], np.int64),
+            list(numbers),
+        )
 
-    def leave_block(self, block: nn.Module, args: Any, output: Any) -> None:
-        self._block = None
+    def _known(self, value: Any) -> list[_Storage]:
+        return [self._storages[memory] for memory in _memories(value) if memory in self._storages]
+
+    def _note(self, operator: Any, output: Any, operands: Any) -> None:
+        for memory in _memories(output):
+            if memory not in self._storages and not any(memory is other for other in _memories(operands)):
+                storage = self._storages[memory] = _Storage(memory.nbytes(), self._owner)
+                if operator is _CAST and self._owner is not None and self._owner.inside_block:
+                    storage.rounded = next(_memories(operands)) in self._roundable
+                self._events.append((storage, 1))
+                weakref.finalize(memory, _release, self._events, storage)
+
+    def _enter(self, owner: Owner, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if self._forward:
+            self._owner = owner
+            for storage in self._known((args, kwargs.get("hidden_states")))[:1] if owner.inside_block else ():
+                storage.owner = owner
+
+    def _leave(self, owner: Owner, block: nn.Module, args: Any, output: Any) -> None:
+        """A block's output counts as the next one's input, so that neither is counted twice."""
+        if self._forward:
+            self._owner = owner
+            for storage in self._known(output)[:1]:
+                storage.owner = owner
+
+
+def _memories(value: Any) -> Iterator[torch.UntypedStorage]:
+    return (tensor.untyped_storage() for tensor in tensors_in(value) if tensor.layout == torch.strided)
+
+
+def _release(events: list[tuple[_Storage, int]], storage: _Storage) -> None:
+    storage.alive = False
+    events.append((storage, -1))

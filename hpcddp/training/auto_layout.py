@@ -8,16 +8,16 @@ from typing import Any
 from hpcddp.checkpointing.checkpoints import Checkpoint
 from hpcddp.config.options import Options
 from hpcddp.config.settings import EngineConfig
-from hpcddp.data.batches import Batch
 from hpcddp.errors import UsageError, format_bytes
 from hpcddp.launch.logs import log
 from hpcddp.planning import listing
 from hpcddp.planning.choices import fixed_config, keeps_fixed, layout_words
 from hpcddp.planning.layouts import Plan, make_plan
 from hpcddp.planning.machine import Machine
-from hpcddp.planning.outline import TRACED_ROWS, outline_workload
+from hpcddp.planning.outline import outline_workload
 from hpcddp.training.resume import saved_layout
 from hpcddp.training.run_plan import Samples, build_optimizer
+from hpcddp.workloads.llm import Llm
 from hpcddp.world import World
 
 
@@ -25,12 +25,9 @@ def plan_workload(
     machine: Machine, options: Options, workload: Any, samples: Callable[[], Samples], global_batch_size: int
 ) -> Plan:
     """The one plan that `plan` prints and `--strategy auto` takes from."""
-
-    def first_samples() -> Batch:
-        return samples().first_samples(TRACED_ROWS)
-
-    optimizer = partial(build_optimizer, options)
-    outline = outline_workload(workload, optimizer, first_samples, machine.backend, fixed_config(options).precision)
+    fused = getattr(workload, "hpcddp_fused_optimizer", False) and machine.backend in ("cpu", "cuda")
+    optimizer, mixed = partial(build_optimizer, options, fused=fused), fixed_config(options).precision != "fp32"
+    outline = outline_workload(workload, optimizer, lambda count: samples().first_samples(count), as_stored=mixed)
     return make_plan(machine, outline, options, global_batch_size)
 
 
@@ -51,12 +48,13 @@ def choose_layout(
         plan = job.channel.together(lambda: plan_workload(machine, options, workload, lambda: samples, batch))
 
     def take_first() -> EngineConfig:
-        for gap in listing.gaps(plan):
-            log.warning(f"--strategy auto may take a layout that does not fit. {gap}")
-        if not plan.fitting:
+        # A workload of one's own may well be one that no plan can trace, such as any with a train_step.
+        best = next(iter(plan.fitting or ([] if isinstance(workload, Llm) else plan.uncounted)), None)
+        if best is None:
             estimate = " To try a layout in spite of the estimate, name its --strategy." if plan.too_large else ""
             raise UsageError(f"--strategy auto: {listing.nothing_fits(plan)}{estimate}")
-        best = plan.fitting[0]
+        for gap in listing.gaps(plan) if best.uncounted or plan.outline.state_problem else ():
+            log.warning(f"--strategy auto may take a layout that does not fit. {gap}")
         log.info(
             f"--strategy auto takes {' '.join(layout_words(best.config))}, which needs about "
             f"{format_bytes(best.memory.total)} of a rank's {format_bytes(memory)}"

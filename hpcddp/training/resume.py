@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from hpcddp.checkpointing.checkpoints import Checkpoint, named, newest_good
 from hpcddp.config.options import Options, flag
+from hpcddp.config.settings import EngineConfig
 from hpcddp.errors import UsageError, counted
 from hpcddp.launch.job import Job
 from hpcddp.launch.logs import log
@@ -102,7 +103,9 @@ def describe_for_checkpoints(record: Record, run_plan: "RunPlan", start: Checkpo
 def saved_layout(checkpoint: Checkpoint, ranks: int, backend: str) -> dict[str, Any] | None:
     """The layout that a checkpoint was trained under, if it records one and that was on such ranks."""
     saved = checkpoint.manifest["extra"]["train"].get("layout")
-    return dict(saved["options"]) if saved and (saved["ranks"], saved["backend"]) == (ranks, backend) else None
+    if not saved or (saved["ranks"], saved["backend"]) != (ranks, backend):
+        return None
+    return layout_of(EngineConfig()) | dict(saved["options"])  # an option that its release lacked was at its default
 
 
 def path_fields(checkpoint: Checkpoint | None) -> list[str]:

@@ -147,6 +147,7 @@ class RowForward:
         region = self._region
         if region.streams is not None:
             region.streams.own()
+        region.forget()  # now, since a recomputation may stop inside this layer
         partial_sum = self._forward(collectives.scatter(input, region.group, -1) if self._split_input else input)
         if region.streams is not None:
             region.streams.common()

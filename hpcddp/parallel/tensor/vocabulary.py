@@ -117,7 +117,7 @@ class SplitLogits(Tensor):
 
     @staticmethod
     def of(part: Tensor, vocabulary: Vocabulary) -> "SplitLogits":
-        logits = part.as_subclass(SplitLogits)
+        logits = (torch.empty(0) if hasattr(part, "fake_mode") else part).as_subclass(SplitLogits)  # as in a plan
         vars(logits).update(part=part, vocabulary=vocabulary, gathered=None)
         return logits
 

@@ -18,6 +18,7 @@ from hpcddp.workloads.llm.stock import from_config
 
 _ONLY_PASSING = ("position_ids", "cache_position")  # tensors that models give to attention, and that it does not use
 Attend = Callable[..., Tensor]
+_CALLS: dict[tuple[str, int], list[AttentionCall]] = {}  # by configuration and context
 
 
 class NoKernel(UsageError):
@@ -79,6 +80,13 @@ def install_masks(model: Any) -> None:
 
 def attention_calls(config: Any, context: int) -> list[AttentionCall]:
     """The kinds of call that a model of this configuration makes in training, from a pass on the meta device."""
+    key = config.to_json_string(use_diff=False), context
+    if key not in _CALLS:  # a plan asks for each layout
+        _CALLS[key] = _find_calls(config, context)
+    return list(_CALLS[key])
+
+
+def _find_calls(config: Any, context: int) -> list[AttentionCall]:
     calls: dict[AttentionCall, None] = {}
 
     def note(query: Tensor, key: Tensor, value: Tensor, records: RecordTables, scoring: Scoring) -> Tensor:
