@@ -116,13 +116,13 @@ def test_a_step_s_products_are_those_that_the_model_needs(compiled, base, monkey
 
 
 def test_a_block_that_is_not_one_graph_is_compiled_in_pieces(engine_of, base, monkeypatch):
-    """As on CPUs, where attention makes a call for each record."""
+    """As on CPUs, where attention makes a call for each record. The later pieces learn of other lengths from a batch."""
     compiler, workload = Counting(monkeypatch), Llm(base, write_lines(RECORDS), context=64)
-    engine, rows, counts = engine_of(workload, compile=True, activation_checkpointing=True), workload.dataset(), set()
+    engine, rows, counts = engine_of(workload, compile=True, activation_checkpointing=True), workload.dataset(), []
     for first in range(5):
         assert_as_stock(engine, workload, default_collate([rows[first], rows[first + 1]]))
-        counts.add(len(compiler.backward))
-    assert engine.parallel.compiler.used == BOTH and len(counts) == 1 and min(counts) > 1
+        counts.append(len(compiler.backward))
+    assert engine.parallel.compiler.used == BOTH and counts[0] > 1 and counts[1] == counts[-1]
 
 
 @pytest.mark.parametrize(

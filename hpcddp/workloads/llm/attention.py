@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from hpcddp.backends.attention import first_keys, hidden_keys
-from hpcddp.compat import mark_any_length
 from hpcddp.workloads.llm.shared_prompts import taking_shared_prompts
 from hpcddp.workloads.llm.stock import quietly
 
@@ -147,9 +146,7 @@ def _by_record(
             outputs.append(attend(*record, None)[0])
         else:
             outputs += _in_strips(partial(_under_band, attend, window), record, window, record_lengths.strip)
-    output = torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]
-    mark_any_length(output, 1)  # for the graph that follows in a compiled block
-    return output, None
+    return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0], None
 
 
 def _in_strips(attend: Callable[..., Tensor], record: Any, window: int | None, strip: int) -> list[Tensor]:
