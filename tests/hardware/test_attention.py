@@ -30,8 +30,10 @@ def test_llm_learns_by_a_kernel_what_it_learns_by_transformers_attention(allocat
         f"--workload llm --base-model {shlex.quote(base)} --data {shlex.quote(data)} --context 512 --holdout 0.1 "
         "--batch-size 2 --steps 8 --lr 0.003 --precision bf16 --activation-checkpointing"
     )
-    plain, _ = allocation.train(f"{family}-plain", f"{words} --attention eager")
-    ways = {"kernel": ""} | ({"compiled": "--compile"} if allocation.backend in ("cuda", "neuron") else {})
+    plain, _ = allocation.train(f"{family}-plain", f"{words} --attention eager --no-compile")
+    compiled = {"compiled": "--compile"} if allocation.backend in ("cuda", "neuron") else {}
+    selective = {"selective": "--keep-activations narrow"} if allocation.backend == "cuda" else {}  # and compiled
+    ways = {"kernel": "--no-compile"} | compiled | selective
     for way, flag in ways.items():
         out, _ = allocation.train(f"{family}-{way}", f"{words} {flag}")
         result = result_of(out)
@@ -39,5 +41,6 @@ def test_llm_learns_by_a_kernel_what_it_learns_by_transformers_attention(allocat
             assert result["kernels"]["attention"] == FLASH.get(allocation.backend, "by_record"), result["kernels"]
         else:
             assert result["kernels"]["attention"] == ("flex" if allocation.backend == "cuda" else "masked")
-        assert result["warnings"] == []
+        assert result["warnings"] == [] and "compiler" not in result["kernels"]["not_used"], result["kernels"]
+        assert bool(result["kernels"].get("compiled")) == (way != "kernel")
         assert metrics_of(out)[-1]["eval"]["loss"] == pytest.approx(metrics_of(plain)[-1]["eval"]["loss"], rel=0.02)

@@ -116,7 +116,7 @@ def test_a_step_s_products_are_those_that_the_model_needs(compiled, base, monkey
 
 
 def test_a_block_that_is_not_one_graph_is_compiled_in_pieces(engine_of, base, monkeypatch):
-    """As on CPUs, where attention makes a call for each record. The later pieces learn of other lengths from a batch."""
+    """As on CPUs, where attention makes a call for each record. Its later pieces settle with the second batch."""
     compiler, workload = Counting(monkeypatch), Llm(base, write_lines(RECORDS), context=64)
     engine, rows, counts = engine_of(workload, compile=True, activation_checkpointing=True), workload.dataset(), []
     for first in range(5):

@@ -38,7 +38,7 @@ def train(command, job, folder, monkeypatch):
     return run
 
 
-# The rows of a microbatch are alike in each half of the list, so Inductor's cache serves most of them.
+# The first three have microbatches of one row, so Inductor's cache serves the second and the third.
 @pytest.mark.parametrize(
     "layout",
     [
