@@ -110,7 +110,7 @@ test-slurm:
 test-llm: $(VENV)/.ready-llm $(VENV)/.ready-test-llm .venv-transformers4/.ready
 	$(PYTEST) tests/llm $(ARGS)
 
-# The README's fine-tune of the published model. `make test` gives the same commands a small one.
+# The fine-tunes that the docs show. `make test` runs only the README's, and gives it a small model.
 test-readme: $(VENV)/.ready-llm
 	$(PYTEST) -m thorough tests/readme $(ARGS)
 

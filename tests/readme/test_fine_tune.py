@@ -1,4 +1,4 @@
-"""The README's fine-tune and export, typed as they stand there, and judged by plain transformers."""
+"""The fine-tunes of the README and of the guide to objectives, typed as they stand there."""
 
 import json
 import shlex
@@ -8,32 +8,33 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 import hpcddp
 from tests.docs import assert_shown, documented
-from tests.launching import ROOT, environment, mpirun, result_of, run
+from tests.launching import ROOT, environment, metrics_of, mpirun, result_of, run
 from tests.llm import tiny
 
 # As SmolLM2-135M has them. They decide how its layers split three ways.
 SHAPE = {"num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True, "initializer_range": 1 / 24}
 
 
-def words_of(part):
-    return shlex.split(documented("README.md", part), comments=True)
+def words_of(part, page="README.md"):
+    return shlex.split(documented(page, part), comments=True)
 
 
 def value_of(words, flag):
     return words[words.index(flag) + 1]
 
 
-def enter(words):
-    """Run a command, with the launcher and the Python of these tests."""
+def enter(part, page="README.md"):
+    """Runs a page's command, with the launcher and the Python of these tests. It must print what the page shows."""
+    words = words_of(part, page)
     launcher = mpirun(value_of(words, "-n")) if words[0] == "mpirun" else []
     command = [*launcher, sys.executable, *words[words.index("python") + 1 :]]
     done = run(command, env=environment(HPCDDP_CACHE=Path("cache").absolute()), timeout=900)
     assert done.status == 0 and "Traceback" not in done.output, done
-    return done.output
+    assert_shown(page, documented(page, part), done.output)
 
 
 def save_stand_in(name, chats):
@@ -71,8 +72,8 @@ def test_it_learns_the_answers_and_exports_what_it_trained(clone, model):
     if model == "stand_in":
         save_stand_in(base, chats)
 
-    assert_shown("README.md", documented("README.md", "--workload llm"), enter(train))
-    assert_shown("README.md", documented("README.md", "hpcddp export"), enter(export))
+    enter("--workload llm")
+    enter("hpcddp export")
 
     result, steps = result_of(out), int(value_of(train, "--steps"))
     assert (result["status"], result["steps"], result["last_verified_step"]) == ("ok", steps, steps)
@@ -81,3 +82,19 @@ def test_it_learns_the_answers_and_exports_what_it_trained(clone, model):
     for name, weight in AutoModelForCausalLM.from_pretrained(exported).named_parameters():
         assert torch.equal(weight, trained[name].to(weight.dtype)), name
     assert loss_on_answers(exported, chats[:8]) < loss_on_answers(base, chats[:8])
+
+
+@pytest.mark.thorough
+def test_the_guides_dpo_comes_to_prefer_the_chosen_answers(clone):
+    train = words_of("--objective dpo", "docs/objectives.md")
+    pairs = map(json.loads, Path(value_of(train, "--data")).read_text().splitlines())
+    save_stand_in(value_of(train, "--base-model"), [pair["prompt"] + pair["rejected"] for pair in pairs])
+    enter("--objective dpo", "docs/objectives.md")
+    assert metrics_of(value_of(train, "--out"))[-1]["eval"]["margin"] > 0
+
+
+@pytest.mark.thorough
+def test_the_guides_classifier_loads_in_a_pipeline(clone):
+    for part in ("--objective classify", "hpcddp evaluate", "hpcddp export"):
+        enter(part, "docs/objectives.md")
+    assert pipeline("text-classification", "my-classifier")("I cannot remember my password.")[0]["label"] == "account"
