@@ -31,17 +31,26 @@ _ASKED = "with_tally"  # the keyword that asks a block for its tally
 _SUMS = "sums"  # among the carried tensors, which are otherwise the blocks' loads
 
 
-def with_weights(inputs: Any) -> Any:
-    """A batch of a subclass's own has no weights, so all its tokens but the padding count, and each weighs 1."""
-    if not isinstance(inputs, Mapping) or WEIGHTS in inputs or "input_ids" not in inputs:
+def with_weights(inputs: Any, target: Any = None) -> Any:
+    """A subclass may have changed the targets, or made samples without weights, in which all but the padding counts."""
+    if not isinstance(inputs, Mapping) or "input_ids" not in inputs:
         return inputs
-    mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
-    counts = torch.ones_like(inputs["input_ids"], dtype=torch.bool)
-    if isinstance(mask, Tensor) and mask.shape == counts.shape:
-        counts = mask != 0
-    elif isinstance(positions, Tensor) and positions.shape == counts.shape:
-        counts = (positions > 0) | (positions.roll(-1, 1) > 0)
-    return {**inputs, WEIGHTS: torch.where(counts, 1, IGNORED)}
+    weights, mask, positions = (inputs.get(name) for name in (WEIGHTS, "attention_mask", "position_ids"))
+    if weights is None:
+        counts = torch.ones_like(inputs["input_ids"], dtype=torch.bool)
+        if isinstance(mask, Tensor) and mask.shape == counts.shape:
+            counts = mask != 0
+        elif isinstance(positions, Tensor) and positions.shape == counts.shape:
+            counts = (positions > 0) | (positions.roll(-1, 1) > 0)
+        weights = torch.where(counts, 1, IGNORED)
+    return {**inputs, WEIGHTS: _by_target(weights, target)}
+
+
+def _by_target(weights: Tensor, target: Any) -> Tensor:
+    """Where the target is the next tokens, a record weighs as much as its trained ones."""
+    if not isinstance(target, Tensor) or target.shape != weights.shape:
+        return weights
+    return torch.where(weights == IGNORED, weights, (target != IGNORED).to(weights.dtype))
 
 
 class Routed(NamedTuple):
@@ -49,8 +58,10 @@ class Routed(NamedTuple):
 
     output: Any
     loads: Largest
-    balance: tuple[Tensor, Tensor] | None  # the weighted sum of the records' losses, and the sum of their weights
     coefficient: float
+    weights: Tensor
+    records: Tensor | None = None  # of each token, by the place of their first
+    balance: Tensor | None = None  # each token's term of its record's loss
 
 
 def judge(loss: Loss | None, output: Any, target: Any) -> Any:
@@ -59,11 +70,12 @@ def judge(loss: Loss | None, output: Any, target: Any) -> Any:
         return output if loss is None else loss(output, target)
     value = judge(loss, output.output, target)
     terms = dict(value) if isinstance(value, Mapping) else {"loss": value}
-    if output.balance is not None:
+    if output.balance is not None and output.records is not None:
         total, count = loss_sum_and_count(value, 1 if loss is None else batch_rows(None, target))
-        balance, weight = output.balance
+        weights = _by_target(output.weights, None if loss is None else target).clamp(min=0).flatten().float()
+        balance, weight = (output.balance * _of_record(weights, output.records)).sum(), weights.sum()
         terms["loss"] = total + output.coefficient * balance * (count / weight.clamp(min=1)), count
-        terms["router_loss"] = output.balance
+        terms["router_loss"] = balance, weight
     return terms | {BUSIEST: output.loads}
 
 
@@ -175,13 +187,12 @@ class _Collecting:
         sums = found.pop(_SUMS, None)
         if not found:
             return output
-        loads, balance = torch.stack([found[path] for path in self._blocks if path in found]), None
+        loads = torch.stack([found[path] for path in self._blocks if path in found])
         if self._group is not None:
             self._group.all_reduce([loads])
-        if sums is not None:
-            sums = sums if self._group is None else collectives.all_gather(sums, self._group, SEQUENCE)
-            balance = _balance(sums * counts[..., None], weights.clamp(min=0).float(), inputs.get("position_ids"))
-        return Routed(output, Largest(loads, counts.sum()), balance, self._coefficient)
+            sums = None if sums is None else collectives.all_gather(sums, self._group, SEQUENCE)
+        balance = () if sums is None else _balance(sums * counts[..., None], inputs.get("position_ids"))
+        return Routed(output, Largest(loads, counts.sum()), self._coefficient, weights, *balance)
 
     def _take(self, path: str, counts: Tensor, block: nn.Module, args: Any, output: Any) -> Any:
         if not (isinstance(output, tuple) and isinstance(output[-1], _Tally)):
@@ -207,16 +218,17 @@ def _is_users(hook: Callable[..., Any]) -> bool:
     return not (getattr(getattr(hook, "func", hook), "__module__", None) or "").startswith("hpcddp.")
 
 
-def _balance(sums: Tensor, weights: Tensor, positions: Tensor | None) -> tuple[Tensor, Tensor]:
-    """`sums` has each token's picks and probabilities, added up over the routers. No shape depends on the records."""
-    rows, length = weights.shape
-    places = torch.arange(rows * length, device=weights.device).view(rows, length)
-    # A record is known by its first token's place.
+def _balance(sums: Tensor, positions: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Each token's record and its term, from its picks and probabilities over all routers. Every shape is fixed."""
+    rows, length, _ = sums.shape
+    places = torch.arange(rows * length, device=sums.device).view(rows, length)
     firsts = places[:, :1].expand(rows, length) if positions is None else (places - positions).clamp(min=0)
-    picks, probabilities = sums.flatten(0, 1).chunk(2, -1)
-    # These are whole numbers, so the order in which a device adds them up changes no bit.
-    own = torch.cat([picks, probabilities.sum(-1, keepdim=True).round(), weights.reshape(-1, 1)], -1).detach()
-    of_record = torch.zeros_like(own).index_add(0, firsts.flatten(), own).index_select(0, firsts.flatten())
-    routings, weight = of_record[:, -2].clamp(min=1), of_record[:, -1]
-    terms = picks.shape[-1] * (of_record[:, :-2] * probabilities).sum(-1) / routings.square()
-    return (terms * weight).sum(), weights.sum()
+    records, (picks, probabilities) = firsts.flatten(), sums.flatten(0, 1).chunk(2, -1)
+    routings = _of_record(probabilities.detach().sum(-1).round(), records).clamp(min=1)
+    terms = (_of_record(picks.detach(), records) * probabilities).sum(-1)
+    return records, picks.shape[-1] * terms / routings.square()
+
+
+def _of_record(values: Tensor, records: Tensor) -> Tensor:
+    """For each token, its record's sum. They are whole numbers, so the order in which a device adds changes no bit."""
+    return torch.zeros_like(values).index_add(0, records, values).index_select(0, records)

@@ -222,3 +222,22 @@ def test_a_block_with_its_router_loss_is_one_graph(monkeypatch, offer, recompute
         assert_as_plain(folder, 3)
     else:  # two stacks of matrices, each with an adapter's two factors
         assert calls(compiler.forward[0], "grouped_mm") == 6 and "router_loss" in metrics_of("run")[-1]["train"]
+
+
+class Hooked(Llm):
+    """It has a hook on a block, and samples of its own, which say nothing of their records' weights."""
+
+    def model(self):
+        model = super().model()
+        model.model.layers[0].register_forward_hook(lambda block, args, hidden: 2 * hidden)
+        return model
+
+    def dataset(self):
+        return [({name: inputs[name] for name in ("input_ids", "position_ids")}, y) for inputs, y in super().dataset()]
+
+
+def test_a_subclass_s_hooks_and_samples_keep_the_router_loss():
+    flags = "--steps 1 --reference 1 --microbatches 2"
+    assert main(command(save_mixture("base", "qwen3_moe"), flags, f"{__name__}:Hooked")) == 0
+    assert result_of("run")["checks"]["reference"]["status"] == "passed"
+    assert metrics_of("run")[0]["train"]["router_loss"] > 2

@@ -51,7 +51,7 @@ def kernels_of(engine):
         (Flash, "llama", {}, {}, {"precision": "bf16"}),
         (Flash, "qwen3", WINDOWS, {}, {}),
         (Flash, "gpt2", {"attn_pdrop": 0}, {}, {}),  # with other dropout, so its rows stay rows
-        (Flash, "mixtral", {"num_local_experts": 2, "sliding_window": 5}, {}, {}),
+        (Flash, "mixtral", {"num_local_experts": 2, "sliding_window": 5}, {"router_loss": 0}, {}),
         (PlainAttention, "gemma2", CAPPED, {}, {}),
         (PlainAttention, "deepseek_v3", LATENT, {}, {}),
     ],
@@ -100,7 +100,13 @@ def test_neuron_s_kernels_get_rows_of_one_shape(offer, engine_of, monkeypatch, k
     [
         (Llm, "gemma2", CAPPED, {}, "it has no soft cap"),
         (Llm, "llama", {"attention_dropout": 0.1}, {}, "no kernel takes the dropout of a LlamaAttention"),
-        (Llm, "gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1}, {}, "no kernel takes the s_aux"),
+        (
+            Llm,
+            "gpt_oss",
+            {"num_local_experts": 2, "num_experts_per_tok": 1},
+            {"router_loss": 0},
+            "no kernel takes the s_aux",
+        ),
         (Llm, "llama", {}, {"attention": "sdpa"}, "--attention is sdpa"),
         (Mixing, "llama", {}, {}, "Shifted, which was not tried"),
     ],

@@ -87,7 +87,7 @@ class ObjectivePass(ForwardPass):
         batching, lengths, target = self.batching, None, numbered(target)
         if batching.own_masks:
             inputs = {name: value for name, value in inputs.items() if name != "attention_mask"}
-        inputs = with_weights(inputs) if self.amendment else inputs
+        inputs = with_weights(inputs, target) if self.amendment else inputs
         records = holds_records(inputs)
         if records and target is not None and batching.joins:
             inputs, target, lengths = join_records(inputs, target, batching.multiple)

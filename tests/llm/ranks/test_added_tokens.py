@@ -22,7 +22,11 @@ LAYOUTS = [
         ({"tie_word_embeddings": True}, 2, LAYOUTS),
         ({}, 2, LAYOUTS[1:2]),
         ({}, None, LAYOUTS[1:2]),
-        ({"family": "mixtral", "num_local_experts": 2}, 2, ["--strategy fsdp --activation-checkpointing"]),
+        (
+            {"family": "mixtral", "num_local_experts": 2, "router_aux_loss_coef": 0.0},
+            2,
+            ["--strategy fsdp --activation-checkpointing"],
+        ),
     ],
 )
 def test_new_rows_train_as_in_one_process(command, job, folder, monkeypatch, settings, rank, layouts):

@@ -83,3 +83,12 @@ def test_each_rank_reads_its_slices_of_the_experts_from_their_own_tensors(job, f
             assert torch.equal(piece.host(), piece.cut(whole[piece.name].detach()))
             assert ".experts." not in piece.name or 4 * piece.tensor.numel() == whole[piece.name].numel()
         families.train(engine, 1)
+
+
+def test_split_experts_in_bf16_pass_the_reference(command, job, folder, monkeypatch):
+    monkeypatch.setenv("HPCDDP_CACHE", str(folder / "cache"))
+    base = job.channel.on_root(lambda: save_mixture(folder / "base", "gpt_oss"))
+    data = job.channel.on_root(lambda: write_lines(RECORDS, folder / "data.jsonl"))
+    flags = f"{SGD_FLAGS} --steps 1 --precision bf16 --strategy fsdp --tensor-parallel 2 --reference 1 --replay 1"
+    result = command(f"--workload llm --base-model {base} --data {data} {flags}")
+    assert result["checks"]["reference"]["status"] == "passed" and result["kernels"]["experts"] == "grouped_mm"
