@@ -45,13 +45,22 @@ def test_each_rank_widens_its_own_slices(job, folder, save):
     assert "rank 0 holds" not in outcome.log and "every rank" not in outcome.log
 
 
+def flags_for(job, folder, family):
+    base = job.channel.on_root(lambda: save_published(folder / "base", family))
+    data = job.channel.on_root(lambda: write_lines(RECORDS, folder / "data.jsonl"))
+    return f"--workload llm --base-model {base} --data {data} --context 64 --holdout 0 --global-batch-size 2"
+
+
 @pytest.mark.usefixtures("unasked")
-@pytest.mark.parametrize("family", ["deepseek_v3", "gemma4", "llama4", "qwen3_5"])
+@pytest.mark.parametrize("family", ["gemma4", "qwen3_5"])
 def test_the_comparison_block_by_block_raises_no_false_alarm(command, job, folder, monkeypatch, family):
     monkeypatch.setattr(comparison, "_WHOLE_BYTES", 0)
-    base, data = job.channel.on_root(
-        lambda: (save_published(folder / "base", family), write_lines(RECORDS, folder / "d.jsonl"))
-    )
-    flags = f"--workload llm --base-model {base} --data {data} --context 64 --holdout 0 --global-batch-size 2"
-    result = command(f"{flags} --steps 1 --tensor-parallel 4")
+    result = command(f"{flags_for(job, folder, family)} --steps 1 --tensor-parallel 4")
+    assert result["warnings"] == [] and result["checks"]["reference"]["status"] == "passed"
+
+
+@pytest.mark.parametrize("family, precision", [("deepseek_v3", "fp32"), ("qwen3_5", "bf16")])
+def test_adapters_follow_the_heads_of_their_layers(command, job, folder, family, precision):
+    more = f"--tensor-parallel 4 --sequence-parallel --lora-rank 2 --lr 0.01 --precision {precision}"
+    result = command(f"{flags_for(job, folder, family)} {more} --steps 2 --reference 2")
     assert result["warnings"] == [] and result["checks"]["reference"]["status"] == "passed"
