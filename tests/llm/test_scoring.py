@@ -276,3 +276,11 @@ def test_the_modules_are_compared_as_on_an_accelerator(family, records, unasked)
     train(save_base("base", family, **dropout), records, context=32)
     result = result_of(Path("run"))
     assert result["checks"]["reference"]["status"] == "passed" and not result["warnings"]
+
+
+@pytest.mark.parametrize("objective", ["reward", "classify"])
+def test_plan_counts_an_encoders_activations_without_data(objective, capsys):
+    flags = f"--workload llm --objective {objective} --base-model {save_base('base', 'roberta')}"
+    assert main(f"plan {flags} --instance trn1.2xlarge".split()) == 0
+    printed = capsys.readouterr().out
+    assert "--tensor-parallel 2" in printed and "not counted" not in printed

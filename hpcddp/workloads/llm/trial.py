@@ -72,7 +72,7 @@ def try_family(config: Any, context: int, attention: str | None) -> Trial:
 
 def check_rows(config: Any, name: str, context: int, packed: bool, trial: Trial) -> None:
     """Refuses a model that sees later tokens, or whose results would depend on the rest of the row or of the batch."""
-    if not trial.model_class and auto_class(config).__name__ == "AutoModelForMultimodalLM":
+    if not trial.model_class and getattr(auto_class(config), "__name__", None) == "AutoModelForMultimodalLM":
         raise UsageError(
             f"{name} ({config.model_type}) is not known to work on text alone, since {trial.problem}; give "
             "--base-model a causal language model."
