@@ -4,6 +4,7 @@ Most have no public equivalent. tests/unit/test_compat.py shows that each still 
 """
 
 import inspect
+import logging
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -133,8 +134,11 @@ def inductor_is_deterministic() -> bool:
 
 
 @contextmanager
-def compiler_settings() -> Iterator[None]:
-    """Around a call of a compiled block or loss, which may compile it. What an older torch lacks is left out."""
+def compiler_settings(splits: bool) -> Iterator[None]:
+    """Around a call of a compiled block or loss, which may compile it. What an older torch lacks is left out.
+
+    `splits` lets Inductor divide a long sum by the first sizes that it meets, which may be others on another rank.
+    """
     from torch._dynamo import config as dynamo
     from torch._functorch import config as autograd
     from torch._inductor import config as inductor
@@ -146,6 +150,8 @@ def compiler_settings() -> Iterator[None]:
         (autograd, "backward_pass_autocast", "off"),  # as the engine runs it
         (inductor, "fallback_random", True),  # dropout draws what it would uncompiled
         (inductor, "deterministic", True),  # tensor ranks repeat each other's work, and must get the same bits
+        (inductor, "split_reductions", splits and inductor.split_reductions),
+        (logging.getLogger("torch._higher_order_ops.wrap"), "disabled", True),  # it warns of any selective checkpoint
     ]
     before = [(owner, name, getattr(owner, name), value) for owner, name, value in settings if hasattr(owner, name)]
     for owner, name, _, value in before:  # config.patch() would make a class at every call

@@ -47,6 +47,10 @@ class AttentionKernel:
         """
         return (first_keys(positions, window).int(),)
 
+    def unfolded(self, tables: Tables) -> Tables:
+        """Makes of the tables, on the device and once for all layers, what `attend` takes and is too large to send."""
+        return tables
+
     def attend(self, query: Tensor, key: Tensor, value: Tensor, tables: Tables, scoring: Scoring) -> Tensor:
         """Takes [rows, heads, tokens, size] and gives [rows, tokens, heads, size], without reading a device value."""
         raise NotImplementedError

@@ -66,11 +66,12 @@ def _compare(backend: Backend, kernel: AttentionKernel, call: AttentionCall, dem
     row = None if backend.any_shape else demand.row  # the real length matters only where each is compiled
     positions = _sample_positions(scoring, row, kernel.multiple)
     operands, upstream = _sample_operands(call, positions, dtype)
-    tables = backend.to_device(kernel.tables(positions, scoring.window))
+    tables = kernel.unfolded(backend.to_device(kernel.tables(positions, scoring.window)))
 
     def run(operands: Sequence[Tensor], upstream: Tensor) -> list[Tensor]:
         leaves = [each.to(backend.device, copy=True).requires_grad_() for each in operands]
-        output = kernel.attend(*(each.transpose(1, 2) for each in leaves), tables, scoring)
+        query, key, value = (each.transpose(1, 2) for each in leaves)
+        output = kernel.attend(query, key, value, tables, scoring)
         results = [output.detach(), *torch.autograd.grad(output, leaves, upstream.to(backend.device))]
         backend.end_step()
         return [each.cpu().float() for each in results]

@@ -27,36 +27,36 @@ class _NkiKernel(AttentionKernel):
     def why_unsuited(self, call: AttentionCall, dtype: torch.dtype) -> str | None:
         return why_not_flash(call, dtype, 128)
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, firsts: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, table: Tensor, scale: float) -> tuple[Tensor, Tensor]:
         """The output as [rows, heads, tokens, size], and the logarithms of the softmax's sums."""
         raise NotImplementedError
 
-    def backward(self, operands: list[Tensor], sums: Tensor, firsts: Tensor, scale: float) -> Any:
+    def backward(self, operands: list[Tensor], sums: Tensor, table: Tensor, scale: float) -> Any:
         """From query, key, value, output and its gradient to the gradients of the first three, all with tokens last."""
         raise NotImplementedError
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, firsts: Tensor, scale: float, kernel: Any) -> Any:
-        output, sums = kernel.forward(query, key, value, firsts, scale)
-        ctx.save_for_backward(query, key, value, output, sums, firsts)
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, table: Tensor, scale: float, kernel: Any) -> Any:
+        output, sums = kernel.forward(query, key, value, table, scale)
+        ctx.save_for_backward(query, key, value, output, sums, table)
         ctx.scale, ctx.kernel = scale, kernel
         return output
 
     @staticmethod
     def backward(ctx: Any, gradient: Any) -> Any:
-        query, key, value, output, sums, firsts = ctx.saved_tensors
+        query, key, value, output, sums, table = ctx.saved_tensors
         operands = [each.mT.contiguous() for each in (query, key, value, output, gradient)]
-        of_query, of_key, of_value = ctx.kernel.backward(operands, sums, firsts, ctx.scale)
+        of_query, of_key, of_value = ctx.kernel.backward(operands, sums, table, ctx.scale)
         return of_query.mT, of_key.mT, of_value.mT, None, None, None
 
 
 class NkiFlash(_NkiKernel):
     """`flash_fwd` and `flash_attn_bwd`, under torch-xla on trn1.
 
-    That chip cannot select a range of keys, so records are kept apart by a bias of a row's length squared. All heads
-    share it, and all rows would, so each row has a call of its own.
+    That chip cannot select a range of keys, so records are kept apart by a bias of a row's length squared. All layers
+    and heads share it, and all rows would, so each row has a call of its own.
     """
 
     name = "nki_flash"
@@ -67,33 +67,32 @@ class NkiFlash(_NkiKernel):
 
         self._forward, self._backward, self._config = flash_fwd, flash_attn_bwd, FlashConfig
 
+    def unfolded(self, tables: Tables) -> Tables:
+        return (hidden_keys(tables[0]).unsqueeze(1).bfloat16() * _BLOCKED,)
+
     def attend(self, query: Tensor, key: Tensor, value: Tensor, tables: Tables, scoring: Scoring) -> Tensor:
         key, value = (repeat_heads(each, query.shape[1]) for each in (key, value))  # as backward needs them
         rows = zip(*(each.chunk(len(query)) for each in (query, key, value, tables[0])))
         return torch.cat([_Attention.apply(*row, scoring.scale, self) for row in rows]).transpose(1, 2)
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, firsts: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, table: Tensor, scale: float) -> tuple[Tensor, Tensor]:
         tile = next(size for size in (2048, 1024, 512) if query.shape[2] % size == 0)
         output, sums = self._forward[1, query.shape[1]](
             *(each.mT.contiguous() for each in (query, key, value)),
             None,  # the seed of dropout
-            logit_bias=_bias(firsts, query.dtype),
+            logit_bias=table.to(query.dtype),
             config=self._config(seq_tile_size=tile, should_transpose_v=True),
             **_flash_settings(scale),
         )
         return output, sums
 
-    def backward(self, operands: list[Tensor], sums: Tensor, firsts: Tensor, scale: float) -> Any:
-        heads, bias = operands[0].shape[1], _bias(firsts, operands[0].dtype)
+    def backward(self, operands: list[Tensor], sums: Tensor, table: Tensor, scale: float) -> Any:
+        heads, bias = operands[0].shape[1], table.to(operands[0].dtype)
         return self._backward[1, heads](*operands, sums, None, logit_bias_ref=bias, **_flash_settings(scale))
 
 
 def _flash_settings(scale: float) -> dict[str, Any]:
     return {"use_causal_mask": True, "mixed_precision": True, "dropout_p": 0.0, "softmax_scale": scale}
-
-
-def _bias(firsts: Tensor, dtype: torch.dtype) -> Tensor:
-    return hidden_keys(firsts).unsqueeze(1).to(dtype) * _BLOCKED
 
 
 class NkiBounded(_NkiKernel):
@@ -118,9 +117,9 @@ class NkiBounded(_NkiKernel):
         output: Tensor = _Attention.apply(query * scoring.scale, key, value, tables[0], 1.0, self)
         return output.transpose(1, 2)
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, firsts: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, table: Tensor, scale: float) -> tuple[Tensor, Tensor]:
         rows, heads, tokens, _ = query.shape
-        least = firsts[:, None, :, None].expand(-1, heads, -1, -1).flatten(0, 1).contiguous()
+        least = table[:, None, :, None].expand(-1, heads, -1, -1).flatten(0, 1).contiguous()
         output, negated_largest, inverse_sums = self._forward[self._grid](
             query.flatten(0, 1).contiguous(),
             key.flatten(0, 1).contiguous(),
@@ -136,8 +135,8 @@ class NkiBounded(_NkiKernel):
         sums = -(negated_largest + inverse_sums.log())
         return output.unflatten(0, (rows, heads)), sums.unflatten(0, (rows, heads))
 
-    def backward(self, operands: list[Tensor], sums: Tensor, firsts: Tensor, scale: float) -> Any:
-        least = firsts.float()
+    def backward(self, operands: list[Tensor], sums: Tensor, table: Tensor, scale: float) -> Any:
+        least = table.float()
         return self._backward[self._grid](
             *operands,
             sums,

@@ -120,7 +120,7 @@ class Compiled:
         if self._lengths is not None:
             for tensor in (each for each in tensors_in((args, kwargs)) if each.dim() > self._lengths):
                 compat.mark_any_length(tensor, self._lengths)
-        with compat.compiler_settings():
+        with compat.compiler_settings(splits=self._block is not None):  # the loss has rows enough to fill a GPU
             return self._compiled(*args, **kwargs)
 
     def _try(self, trial: Trial, args: Any, kwargs: Any) -> None:

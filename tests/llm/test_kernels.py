@@ -91,7 +91,7 @@ def test_neuron_s_kernels_get_rows_of_one_shape(offer, engine_of, monkeypatch, k
     engine, batch = engine_of(workload, activation_checkpointing=True), batch_of(workload)
     assert kernels_of(engine).attention == kernel.name
     tables = engine.parallel.forward_pass.arguments(*batch)[0]["record_tables"].by_window[5]
-    assert [table.shape for table in tables] == [(3, 512)]
+    assert [table.shape for table in tables] == [(3, 1, 512, 512) if kernel is Trn1 else (3, 512)]
     assert_as_stock(engine, workload, batch)
 
 

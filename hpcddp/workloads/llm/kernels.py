@@ -61,7 +61,7 @@ class KernelUse:
         records: RecordTables = to_device(RecordTables(positions, by_window, longest))
         for table in (table for tables in records.by_window.values() for table in tables if table.dim() == 1):
             mark_any_length(table)
-        return records
+        return records._replace(by_window={key: self.kernel.unfolded(each) for key, each in records.by_window.items()})
 
     def install(self, model: Any) -> None:
         """Has one model attend by the kernel."""
