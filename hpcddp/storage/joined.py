@@ -20,7 +20,8 @@ class JoinedWeight(StoredWeight):
     def of(cls, pieces: Sequence[StoredWeight], dim: int, shape: tuple[int, ...]) -> "JoinedWeight":
         """What `torch.stack` or `torch.cat` makes of the pieces, whichever gives this shape."""
         first: dict[str, Any] = {spec.name: getattr(pieces[0], spec.name) for spec in fields(StoredWeight)}
-        return cls(**first | {"shape": shape}, pieces=tuple(pieces), dim=dim % len(shape))
+        first["shape"] = shape
+        return cls(**first, pieces=tuple(pieces), dim=dim % len(shape))
 
     def end_to_end(self) -> list[StoredWeight]:
         """The stored tensors whose values follow each other in it. The list is empty if they lie in another way."""
