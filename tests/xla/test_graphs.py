@@ -26,6 +26,7 @@ def test_no_checks_graph_is_larger_than_a_microbatchs_or_takes_a_remainder(tmp_p
         checks = [largest[purpose] for purpose in ("digests", "replay", "reference", "the rest")]
         assert max(checks) <= largest["microbatch"], (measure, largest)
     assert graphs["evaluation"] and graphs["update"]
+    assert all(size["kernels"] for size in graphs["evaluation"]), "attention has fallen back to masks"
 
 
 def test_a_recomputed_block_casts_its_weights_anew_behind_a_barrier():
