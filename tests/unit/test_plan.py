@@ -1,6 +1,7 @@
 """`hpcddp plan`, against what plain PyTorch really holds."""
 
 import functools
+import itertools
 import shlex
 import subprocess
 from dataclasses import dataclass
@@ -119,7 +120,7 @@ def test_each_way_of_splitting_divides_its_own_part(gpt):
     sequence = memory_of(gpt, 4, tensor_parallel=4, sequence_parallel=True)
     assert whole.weights / 4 < tensor.weights < whole.weights / 3
     assert tensor.activations == pytest.approx(whole.activations * (4 + 12 / 4) / 16, rel=0.15)
-    assert (tensor.activations - sequence.activations) == pytest.approx(4 * 2 * BATCH * 32 * 64 * 4 * 3 / 4, rel=0.05)
+    assert sequence.activations == pytest.approx(whole.activations / 4, rel=0.2)
     assert memory_of(gpt, activation_checkpointing=True).activations < whole.activations * 0.55
 
     one_for_one, gpipe = (
@@ -141,21 +142,20 @@ def test_averaged_weights_count_with_the_optimizers_state(gpt):
 
 @pytest.mark.thorough
 def test_savings_come_only_as_they_are_needed(gpt):
-    fixed = {"strategy": "ddp", "tensor_parallel": 4}
-    taken, memory = [], 1 << 40
-    while (plan := plan_of(gpt, 4, memory, **fixed)).fitting:
-        best = plan.fitting[0]
-        assert best.memory.total <= 0.9 * memory
-        config = best.config
-        kept = config.keep_activations or ("inputs" if config.activation_checkpointing else "all")
-        taken.append((config.microbatches, config.sequence_parallel, kept))
-        memory = int(best.memory.total / 0.9) - 2
-    assert taken[:5] == [*((count, False, "all") for count in (1, 2, 4, 8)), (8, True, "all")]
-    # At this degree no product is wider than the model, so "narrow" saves no more than "products".
-    assert list(dict.fromkeys(kept for *_, kept in taken)) == ["all", "products", "attention", "inputs"]
-    assert taken[-1] == (8, True, "inputs")
-    assert plan.too_large[0].config == best.config
-    assert plan_of(gpt, 4, memory, microbatches=2, **fixed).too_large[0].config.microbatches == 2
+    def as_memory_shrinks(ranks, **fixed):
+        memory = 1 << 40
+        while (plan := plan_of(gpt, ranks, memory, strategy="ddp", tensor_parallel=ranks, **fixed)).fitting:
+            best = plan.fitting[0]
+            assert best.memory.total <= 0.9 * memory
+            config, memory = best.config, int(best.memory.total / 0.9) - 2
+            kept = config.keep_activations or ("inputs" if config.activation_checkpointing else "all")
+            yield config.microbatches, config.sequence_parallel, kept
+        assert plan.too_large[0].config == config
+
+    first = [*((count, False, "all") for count in (1, 2, 4, 8)), (8, True, "all")]
+    assert list(itertools.islice(as_memory_shrinks(4), 5)) == first
+    levels = ["all", "products", "narrow", "attention", "inputs"]
+    assert list(as_memory_shrinks(1, microbatches=4)) == [(4, False, kept) for kept in levels]
 
 
 def test_only_what_runs_and_routes_is_listed(gpt):

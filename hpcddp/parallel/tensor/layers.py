@@ -18,6 +18,7 @@ from hpcddp.parallel.experts import ExpertsForward, find_experts
 from hpcddp.parallel.tensor import collectives
 from hpcddp.parallel.tensor.experts import SliceExchange
 from hpcddp.parallel.tensor.plan import TensorPlan
+from hpcddp.parallel.tensor.regathering import call_layer, note_source
 from hpcddp.parallel.tensor.styles import COLUMNS, DELTA, EMBEDDING, EXPERTS, HEAD, LATENT, ROWS, WITHOUT
 from hpcddp.parallel.tensor.vocabulary import Vocabulary, VocabularyEmbedding, VocabularyHead
 
@@ -51,8 +52,8 @@ class RandomStreams:
 class Region:
     """What the split layers under one parent share."""
 
-    def __init__(self, group: Group, sequence: bool, streams: RandomStreams | None) -> None:
-        self.group, self.sequence, self.streams = group, sequence, streams
+    def __init__(self, group: Group, sequence: bool, streams: RandomStreams | None, regathers: bool) -> None:
+        self.group, self.sequence, self.streams, self.regathers = group, sequence, streams, regathers
         self.parent_gathers = self.parent_sums = False
         self._last: tuple[Tensor, int, Tensor] | None = None
 
@@ -78,7 +79,10 @@ class Region:
         narrows = x.dtype == torch.float32 and torch.is_autocast_enabled(x.device.type)
         sent = x.to(torch.get_autocast_dtype(x.device.type)) if narrows else x
         if self.sequence:
-            return collectives.gather_to_slices(sent, self.group, _tokens_of(x)).to(x.dtype)
+            whole = collectives.gather_to_slices(sent, self.group, _tokens_of(x)).to(x.dtype)
+            if self.regathers and not narrows:  # autocast would give each layer a copy of its own
+                note_source(whole, x, self.group, _tokens_of(x))
+            return whole
         return collectives.copy_to_slices(sent, self.group).to(x.dtype)
 
     def enter(self, x: Tensor) -> Tensor:
@@ -124,7 +128,8 @@ class ColumnForward:
         region = self._region
         if region.streams is not None:
             region.streams.common()  # for a LoRA adapter's dropout of the input
-        part = self._forward(region.enter(input))
+        whole = region.enter(input)
+        part = call_layer(self._forward, whole) if region.regathers else self._forward(whole)
         if self._gather_output:
             return collectives.all_gather(part, region.group, -1)
         if region.streams is not None:
@@ -167,8 +172,9 @@ def split_layers(
     sequence: bool,
     device: torch.device,
     streams: RandomStreams | None,
+    regathers: bool = False,
 ) -> set[str]:
-    """Returns the whole parameters whose gradients must be summed over the group."""
+    """Returns the whole parameters whose gradients must be summed over the group. `regathering.py` has the last."""
     for name, value in plan.attributes.items():
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, value)
@@ -184,7 +190,7 @@ def split_layers(
             vocabulary = Vocabulary(plan.cuts[f"{path}.weight"].shape[0], group, device)
             module.forward = (VocabularyEmbedding if style == EMBEDDING else VocabularyHead)(module, vocabulary)
         elif style in (*COLUMNS, *ROWS):
-            region = regions.setdefault(owner, Region(group, sequence and in_block, streams))
+            region = regions.setdefault(owner, Region(group, sequence and in_block, streams, regathers))
             if style in COLUMNS:
                 module.forward = ColumnForward(module, region, gather_output=style == "colwise_gather_output")
             else:

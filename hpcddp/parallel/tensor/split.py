@@ -38,8 +38,12 @@ class TensorSplit:
         group, backend = self._group_of(mesh.tensor), model.backend
         drops = any(map(has_dropout, module.modules()))
         streams = RandomStreams(group.index, backend.reseed) if drops else None
+        # Recomputation and the compilers decide for themselves what is kept.
+        regathers = config.sequence_parallel and not (config.activation_checkpointing or config.compile or backend.lazy)
         summed = model.channel.together(
-            lambda: split_layers(module, self._plan, group, config.sequence_parallel, backend.device, streams)
+            lambda: split_layers(
+                module, self._plan, group, config.sequence_parallel, backend.device, streams, regathers
+            )
         )
         self._sums = GradientSums(self._plan, summed, self._group_of)
         self._hooks: GradientHooks
