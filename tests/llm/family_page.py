@@ -16,12 +16,8 @@ For each cell, a tiny checkpoint was saved in its published class and trained fo
 record by record. "refused" means that `train` stops with a message before its first update. A family that is not packed
 needs `--no-pack`. Other sizes and other families may work too, since each run tries its own model first.
 """
-_OTHERS = """\
-## Other families
-
-These ran on two ranks. Another {count} are left out, because the test cannot make them so small or because they draw
-random numbers in training.
-"""
+_OTHERS = "## Other families\n\nThese ran on two ranks.\n"
+_LEFT_OUT = "Another {} are left out, as the test cannot make them so small or they draw random numbers in training.\n"
 
 
 def page(table, layouts):
@@ -30,7 +26,9 @@ def page(table, layouts):
     popular = {family: tried[family] for family in POPULAR if family in tried}
     parts = [_INTRODUCTION.format(version=transformers.__version__), _table(popular, layouts, together=False)]
     if others := {family: outcomes for family, outcomes in tried.items() if family not in POPULAR}:
-        parts += [_OTHERS.format(count=len(table) - len(tried)), _table(others, layouts, together=True)]
+        parts += [_OTHERS, _table(others, layouts, together=True)]
+    if len(table) > len(tried):
+        parts.append(_LEFT_OUT.format(len(table) - len(tried)))
     return "\n".join(parts)
 
 
