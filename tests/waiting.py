@@ -16,7 +16,7 @@ import hpcddp
 from hpcddp.cli import main
 
 STEPS = "--steps 5 --parity-every 100 --clip-norm 0.5 --microbatches 2 --batch-size 4 --checkpoint-every off"
-LAYOUTS = ["ddp", "zero1", "fsdp --activation-checkpointing"]
+LAYOUTS = ["ddp", "zero1", "fsdp --activation-checkpointing --precision bf16"]
 
 
 @contextmanager

@@ -3,7 +3,6 @@
 That halves what is sent. It also leaves autocast no copy to make, which backward would keep, and FSDP could not free.
 """
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -43,7 +42,7 @@ class RoundedGathers:
             self._switch(unit, True)  # an earlier call's backward pass may be yet to come
             for tensor in tensors_in(output):
                 if tensor.grad_fn is not None:
-                    tensor.register_hook(partial(_refuse_both_ways, type(unit).__name__))
+                    tensor.register_hook(_refuse_both_ways)
 
     def _switch(self, unit: nn.Module, narrow: bool) -> None:
         if self._rounded and narrow != self._narrow:
@@ -68,5 +67,5 @@ def _can_be_rounded(weight: Tensor) -> bool:
     return compat.is_dtensor(weight) and (weight.dtype == torch.float32 or in_half)
 
 
-def _refuse_both_ways(kind: str, gradient: Tensor) -> None:
-    refuse(f"a {kind} is trained both with autocast and without it, and its weights can be gathered in only one type")
+def _refuse_both_ways(gradient: Tensor) -> None:
+    refuse("a block is trained both with autocast and without it, and its weights can be gathered in only one type")

@@ -25,9 +25,9 @@ _MOST_OBJECTS, _MOST_ITEMS, _MOST_BYTES = 5000, 4096, 4 << 20  # a workload also
 class OutsideState:
     """It follows the user's own code, from some objects and from a model's layers."""
 
-    def __init__(self, owner: object, roots: Sequence[object] = ()) -> None:
-        """The package of the class of `owner` counts as the user's, even if it is installed."""
-        self._roots, self._package = roots, type(owner).__module__.partition(".")[0]
+    def __init__(self, roots: Sequence[object] = (), package: str | None = None) -> None:
+        """The workload's `package` counts as the user's, even if it is installed."""
+        self._roots, self._package = roots, package
         self._is_users: dict[str | None, bool] = {}
 
     def is_users(self, code: object) -> bool:

@@ -34,11 +34,13 @@ def rehearsal_for(model: nn.Module, backend: Backend, dtype: torch.dtype) -> Cal
 
 class _Rehearsal:
     def __init__(self, model: nn.Module, backend: Backend, dtype: torch.dtype) -> None:
-        self._backend, self._dtype, self._outside = backend, dtype, OutsideState(model)
+        self._backend, self._dtype, self._outside = backend, dtype, OutsideState()
         self._said: set[str] = set()
         self._copies: dict[nn.Module, nn.Module] = {}
+        # A Hugging Face model's configuration is shared, so that the copy follows a later choice of attention.
+        configs = [module.config for module in model.modules() if hasattr(vars(module).get("config"), "model_type")]
         try:
-            self._copies.update(zip(model.modules(), copy_model(model).modules()))
+            self._copies.update(zip(model.modules(), copy_model(model, {id(each): each for each in configs}).modules()))
         except Exception as error:  # a model may hold anything, and still train
             self._give_up(model, error)
 
@@ -60,7 +62,7 @@ class _Rehearsal:
                     uses.exact |= uses.among(output)
             return uses.finish()
         except Exception as error:  # this is the user's code on made-up weights, where it may fail in any way
-            self._give_up(block, error)
+            self._give_up(copy, error)
             return set()
 
     @contextmanager

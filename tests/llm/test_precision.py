@@ -20,7 +20,7 @@ from tests.launching import metrics_of, result_of
 from tests.llm.checkpoints import save_published
 from tests.llm.compilers import Counting, calls
 from tests.llm.running import refusal, train, training
-from tests.llm.test_forward_pass import assert_as_stock, batch_of, cross_entropy, tuned  # noqa: F401
+from tests.llm.test_forward_pass import OwnModel, assert_as_stock, batch_of, cross_entropy, tuned  # noqa: F401
 from tests.llm.test_reference import ONE_STEP
 from tests.llm.tiny import RECORDS, save_model, sentence, write_lines
 from tests.ranks.test_reference_modules import unasked  # noqa: F401
@@ -114,6 +114,15 @@ def test_blocks_pass_on_bf16_and_trained_weights_and_gradients_stay_fp32(engine_
     assert {each.dtype for weight in trained for each in (weight, weight.grad)} == {torch.float32}
     assert frozen_types(engine.model.state_dict()) == {torch.bfloat16 if options else torch.float32}
     assert engine.model(input_ids=torch.arange(5)[None]).logits.isfinite().all()  # as on_step() may, without autocast
+
+
+def test_a_subclass_s_own_model_is_gathered_in_bf16_too(engine_of, base):
+    workload, sizes = OwnModel(base, write_lines(RECORDS), context=96), {}
+    engine = engine_of(workload, precision="bf16", strategy="fsdp")
+    block = engine.model.model.layers[0]
+    block.mlp.register_forward_hook(lambda *_: sizes.update((each.dim(), each.itemsize) for each in block.parameters()))
+    engine.forward_backward(*batch_of(workload))
+    assert sizes == {2: 2, 1: 4}
 
 
 def test_microbatches_are_summed_in_fp32(engine_of, base):

@@ -42,7 +42,8 @@ class Surroundings(OutsideState):
     """It finds the state by following the user's own code, from the workload, the data and the model's layers."""
 
     def __init__(self, engine: Engine, workload: object, data: Sequence[object]) -> None:
-        super().__init__(workload, [getattr(workload, "__dict__", None), type(workload), *data])
+        kind = type(workload)
+        super().__init__([getattr(workload, "__dict__", None), kind, *data], kind.__module__.partition(".")[0])
         self._engine, self._state = engine, engine.further_state.get("workload")
         self._start: SavedSurroundings | None = None
         self._own_objects: Callable[[], None] = lambda: None
