@@ -1,6 +1,7 @@
 """Operators of the stand-in device: the CPU's kernels, on the same memory under the CPU's name."""
 
 import ctypes
+from functools import partial
 
 import torch
 from torch._C import DispatchKey, DispatchKeySet
@@ -10,6 +11,7 @@ from torch_neuronx import runtime
 
 _DL_CPU, _DL_EXTENSION = 1, 12  # DLPack's device types
 _VIEWS = ("as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex")
+_PRODUCTS = ("linear", "matmul", "mm", "addmm", "bmm", "baddbmm", "conv1d", "conv2d", "scaled_dot_product_attention")
 _libraries = []
 
 
@@ -76,11 +78,26 @@ def _run(operator, *args, **kwargs):
     return args[0] if name == "copy_" else tree_map(lift, result)
 
 
+def _autocast(operator, *args, **kwargs):
+    """Of autocast's rules, only that products get narrow operands."""
+
+    def narrowed(value):
+        return (
+            value.to(torch.get_autocast_dtype("neuron")) if _is_neuron(value) and value.is_floating_point() else value
+        )
+
+    args, kwargs = tree_map(narrowed, (args, kwargs))
+    with torch._C._ExcludeDispatchKeyGuard(DispatchKeySet(DispatchKey.AutocastPrivateUse1)):
+        return operator(*args, **kwargs)
+
+
 def register():
     fallback, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     _libraries.extend([fallback, aten])
     fallback.fallback(_run, "PrivateUse1")
-    fallback.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")  # autocast casts nothing here
+    fallback.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+    for name in _PRODUCTS:
+        aten.impl(name, partial(_autocast, getattr(torch.ops.aten, name).default), "AutocastPrivateUse1")
     cpu = DispatchKeySet(DispatchKey.CPU)
     for name in _VIEWS:  # the CPU's kernels for these touch no memory, and keep the device
         view = getattr(torch.ops.aten, name).default
