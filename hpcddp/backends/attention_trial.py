@@ -1,7 +1,7 @@
 """Choosing among a backend's attention kernels: the first that agrees with the plain computation on every rank."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -48,11 +48,18 @@ def _why_unsuited(kernel: AttentionKernel, demand: Demand) -> str | None:
 
 
 def _try(backend: Backend, kernel: AttentionKernel, demand: Demand) -> str | None:
-    """What is wrong with the kernel on this rank. Vendors' code and compilers fail in too many ways to foresee."""
-    try:
+    def compare() -> list[str | None]:
         kernel.load()
+        return [_compare(backend, kernel, call, demand) for call in demand.calls]
+
+    return first_fault(backend, compare)
+
+
+def first_fault(backend: Backend, compare: Callable[[], list[str | None]]) -> str | None:
+    """What is wrong with a kernel on this rank. Vendors' code and compilers fail in too many ways to foresee."""
+    try:
         with torch.enable_grad():
-            faults = [_compare(backend, kernel, call, demand) for call in demand.calls]
+            faults = compare()
     except Exception as error:
         first_line = str(error).strip().partition("\n")[0]
         return f"it raises {type(error).__name__} ({first_line})"

@@ -6,9 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from hpcddp.backends.attention_trial import first_difference
+from hpcddp.backends.attention_trial import first_difference, first_fault
 from hpcddp.backends.base import Backend
-from hpcddp.backends.environment import extracting_graphs
 from hpcddp.backends.experts import Blocks, ByExpert, ExpertKernel, ExpertsDemand, GroupedMm, mix
 from hpcddp.errors import UsageError
 from hpcddp.launch.logs import log
@@ -40,16 +39,7 @@ def choose_expert_kernel(backend: Backend, demands: Sequence[ExpertsDemand]) -> 
 
 
 def _try(backend: Backend, kernel: ExpertKernel, demands: Sequence[ExpertsDemand]) -> str | None:
-    """What is wrong with the kernel on this rank. Vendors' code and compilers fail in too many ways to foresee."""
-    try:
-        with torch.enable_grad():
-            faults = [_compare(backend, kernel, demand) for demand in demands]
-    except Exception as error:
-        first_line = str(error).strip().partition("\n")[0]
-        return f"it raises {type(error).__name__} ({first_line})"
-    if backend.choice.on_neuron and extracting_graphs():
-        return None  # graphs are only being collected, so their results mean nothing
-    return next(filter(None, faults), None)
+    return first_fault(backend, lambda: [_compare(backend, kernel, demand) for demand in demands])
 
 
 def _compare(backend: Backend, kernel: ExpertKernel, demand: ExpertsDemand) -> str | None:
