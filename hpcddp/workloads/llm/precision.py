@@ -49,7 +49,7 @@ def _keep_routers_exact(model: nn.Module) -> set[Tensor]:
     It gives their weights, which are marked not to be rounded.
     """
     routers = [each for each in model.modules() if hasattr(each, "e_score_correction_bias") and hasattr(each, "weight")]
-    weights = {weight for router in routers for weight in router.parameters()}
+    weights: set[Tensor] = {weight for router in routers for weight in router.parameters()}
     for router in routers:
         router.forward = MethodType(_without_autocast, router)
     for weight in weights:
