@@ -121,6 +121,8 @@ def test_each_way_of_splitting_divides_its_own_part(gpt):
     assert whole.weights / 4 < tensor.weights < whole.weights / 3
     assert tensor.activations == pytest.approx(whole.activations * (4 + 12 / 4) / 16, rel=0.15)
     assert sequence.activations == pytest.approx(whole.activations / 4, rel=0.2)
+    recomputed = memory_of(gpt, 4, tensor_parallel=4, sequence_parallel=True, activation_checkpointing=True)
+    assert recomputed.activations < sequence.activations * 0.7
     assert memory_of(gpt, activation_checkpointing=True).activations < whole.activations * 0.55
 
     one_for_one, gpipe = (

@@ -177,6 +177,16 @@ def test_a_recomputed_block_is_compared_on_the_device_at_every_step(train, marks
     assert "gives another result when it is run again" in train.output
 
 
+def test_zero1_reduces_large_gradients_in_several_graphs_that_compile_once(train, marks, monkeypatch):
+    monkeypatch.setattr("hpcddp.parallel.zero_rows.REDUCED_AT_ONCE", 1)
+    train(
+        f"--workload tests.workloads:Odd --strategy zero1 --batch-size 13 --steps 6 {SGD} --clip-norm 0.15"
+        " --eval-every 0 --parity-every 1"
+    )
+    assert marks[5][0] == marks[3][0] and marks[5][1] - marks[4][1] >= len(list(workloads.Odd().model().parameters()))
+    assert_matches(train, 1e-6, workloads.Odd(), 6, 13, oracle.sgd(), clip=(0.15,))
+
+
 @every_strategy
 def test_a_step_is_one_execution_of_a_graph_that_is_already_compiled(train, marks, strategy):
     """From the start of one step to that of the next, so with checks, logging and a changing learning rate."""
