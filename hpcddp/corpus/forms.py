@@ -175,7 +175,7 @@ def _texts(record: Record) -> Iterator[str]:
     if isinstance(record, Conversation):
         yield from (message.get(key, "") for message in record.messages for key in ("content", "reasoning_content"))
     elif not isinstance(record, Tokens):
-        yield from vars(record).values()
+        yield from filter(None, vars(record).values())
 
 
 def _completion(named: dict[str, Any], left: dict[str, Any]) -> Record:

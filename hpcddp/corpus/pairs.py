@@ -43,6 +43,12 @@ def _columns(rest: dict[str, Any], sides: list[Any]) -> list[dict[str, Any]]:
         answers = sides if are_chats else [[{"role": "assistant", "content": side}] for side in sides]
         return [rest | {name: earlier + answer} for answer in answers]
     place = "completion" if "prompt" in rest else "output" if "instruction" in rest else None
+    for name in ("question", "query") if place is None and not are_chats else ():
+        if isinstance(rest.get(name), str) and rest[name].strip() not in str(sides[0]):
+            raise BadRecord(
+                f"the pair has no prompt, and its {name} would not be read; add --columns instruction={name} for a "
+                f"chat, or prompt={name} for bare text"
+            )
     place = place or ("messages" if are_chats else "text")
     if place in rest:
         raise BadRecord(f"the pair has {place} beside chosen and rejected; ignore it with --columns {place}=")

@@ -81,6 +81,8 @@ def test_a_table_of_pairs_with_other_names(base):
         ("sft", {"text": "a", "label": 1}, "only --objective classify reads"),
         ("dpo", {"text": "a"}, "needs chosen and rejected, and the record has text; use --objective sft"),
         ("dpo", {"prompt": "a", "chosen": "b"}, "needs chosen and rejected"),
+        ("dpo", {"system": "a", "question": "b", "chosen": "c", "rejected": "d"}, "--columns instruction=question"),
+        ("dpo", {"system": "a", "chosen": "c", "rejected": "d"}, "has system"),
         ("reward", {"text": "a", "label": 0}, "use --objective classify"),
         ("classify", {"chosen": "a", "rejected": "b"}, "use --objective dpo or reward"),
         ("classify", {"text": "a"}, "needs label.*use --objective sft, or add --columns label=COLUMN"),
