@@ -94,6 +94,7 @@ class Recomputed:
         readable = self._backend.has_values and not self._backend.lazy  # comparing values would cut XLA's graph
         first = training not in self._written and readable
         compared = first or self._always_compared
+        modules = modules if self._backend.has_values else []  # whose state is put back
         before = ModuleState(modules, weights if first else self._written.get(training, ()))
         versions, runs = list(map(version_of, weights)), 0
         inputs = {value: version_of(value) for value in args if isinstance(value, Tensor) and not value.is_inference()}

@@ -179,6 +179,10 @@ def test_planning_leaves_the_workload_as_it_was():
     assert offsets(4).tolist() == [0, 0.25, 0.5, 0.75]
 
 
+def test_a_recomputed_layer_with_buffers_is_counted():
+    assert plan_of(Small(), activation_checkpointing=True).fitting[0].memory.activations
+
+
 def test_a_saved_layout_serves_only_if_it_has_what_the_user_fixed():
     layout = layout_of(EngineConfig("zero1", microbatches=2))
     for given in ({}, {"stages": 1}, {"tensor_parallel": 1}, {"microbatches": 2}):
