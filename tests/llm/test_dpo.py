@@ -67,6 +67,22 @@ def test_a_prompt_is_computed_once(base, monkeypatch):
     assert computed[-1] == sum(len(chosen) + len(rejected) - prompt - 1 for prompt, (chosen, rejected) in pairs)
 
 
+def test_a_plain_mean_is_refused(base):
+    class Mean(Llm):
+        def loss_terms(self, predictions):
+            return {"loss": predictions.pair_means(predictions.log_probs)[0].mean()}
+
+    with pytest.raises(hpcddp.UsageError, match=r'return {"loss": predictions.over_pairs'):
+        Mean(base, tiny.write_lines(PAIRS), objective="dpo").dataset()
+
+
+def test_a_model_on_the_meta_device_does_not_spoil_its_familys_trial(base):
+    workload = Llm(base, tiny.write_lines(PAIRS), objective="dpo", from_scratch=True)
+    with torch.device("meta"):
+        workload.model()
+    assert "position_ids" in workload.dataset()[0][0]
+
+
 def test_simpo_is_one_method_and_needs_no_starting_model(base):
     assert main(command(base, workload=SIMPO)) == 0
     assert gap(weights(), train_plainly(base, preferences.simpo)[0]) < 1e-5 and not STORED.exists()

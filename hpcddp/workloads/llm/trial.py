@@ -28,7 +28,7 @@ from hpcddp.workloads.llm.stock import auto_class, body_of, quietly
 
 # An unpacked row gets a mask only to spare the model a read on the host. In a longer one the mask costs more.
 LONGEST_OPTIONAL_MASK = 4096
-_RULES = 10  # raise it when the trial or the masks change, so that no cached verdict is used
+_RULES = 11  # raise it when the trial or the masks change, so that no cached verdict is used
 _WINDOW = 4
 _LENGTHS = (7, 10)
 _ROW = 20
@@ -64,7 +64,8 @@ def try_family(config: Any, context: int, attention: str | None) -> Trial:
     import transformers
 
     def build(folder: Path) -> None:
-        (folder / "trial.json").write_text(json.dumps(_trial(config, context)._asdict()))
+        with torch.device("cpu"):  # a model that is built on the meta device may be the first to ask
+            (folder / "trial.json").write_text(json.dumps(_trial(config, context)._asdict()))
 
     key = [config.to_json_string(use_diff=False), attention, context, transformers.__version__, torch.__version__]
     return Trial(**json.loads((cached("attention", [_RULES, *key], build) / "trial.json").read_text()))

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -101,7 +101,7 @@ class Llm(LlmLabels):
 
     def loss(self, output: Any, target: Any) -> Any:
         """The objective on the stock model's whole logits: `(sum, count)`, or a dict of those if it has several."""
-        terms = self.loss_terms(FromLogits(output.logits, target))
+        terms = self._terms(FromLogits(output.logits, target))
         return terms["loss"] if terms.keys() == {"loss"} else terms
 
     def hpcddp_forward_pass(self, model: ParallelModel) -> ForwardPass:
@@ -128,7 +128,7 @@ class Llm(LlmLabels):
         own_masks = self._sample_form.masks is not None and not self._own_method(*_MAKE_BATCHES)
         shares = self.reads_pairs and not router_coefficient(self, family)  # which each side has by itself
         batching = Batching(masks, own_masks, self.packed, shares=shares)
-        return choose_pass(model, trial, self.loss_terms, batching, self.row_length, self.attention)
+        return choose_pass(model, trial, self._terms, batching, self.row_length, self.attention)
 
     def hpcddp_plain_inputs(self, inputs: Any) -> Any:
         """A batch's inputs as any stock model takes them: with masks, in which each record sees only itself."""
@@ -152,6 +152,17 @@ class Llm(LlmLabels):
             model = model_to_train(without_weights)
         return flops_per_row(family_of(model), self.rows[0], self.reads_pairs and not self._trial.why_not_shared)
 
+    def _terms(self, predictions: Predictions) -> Terms:
+        """A plain mean would count padding, and would depend on how the batch is split."""
+        terms = self.loss_terms(predictions)
+        for name, term in terms.items() if isinstance(terms, Mapping) else [("loss", None)]:
+            if not (isinstance(term, tuple | list) and len(term) == 2):
+                right = "predictions.over_pairs(values)" if self.reads_pairs else "(values.sum(), predictions.count)"
+                raise UsageError(
+                    f'loss_terms must give each term as a sum and its count; return {{"{name}": {right}}}.'
+                )
+        return terms
+
     def _own_method(self, *names: str) -> str | None:
         """The first of these methods that a subclass has added or replaced."""
         own = (name for name in names if getattr(type(self), name, None) is not getattr(Llm, name, None))
@@ -170,7 +181,7 @@ class Llm(LlmLabels):
     @cached_property
     def hpcddp_starting_log_probs(self) -> StartingLogProbs | None:
         """Where the objective compares with the starting model. The run fills it before its first step."""
-        return StartingLogProbs() if self.objective == "dpo" and reads_starting_model(self.loss_terms) else None
+        return StartingLogProbs() if self.objective == "dpo" and reads_starting_model(self._terms) else None
 
     def hpcddp_record_scores(self) -> RecordScores | None:
         """What `evaluate --predictions` writes for a classifier or a reward model, in place of whole outputs."""
