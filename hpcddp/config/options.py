@@ -118,7 +118,7 @@ class Options:
         None,
         "update",
         f"peak learning rate (default: the workload's, or {DEFAULT_LR}; llm: 2e-5, or 2e-4 with --lora-rank or "
-        "--from-scratch)",
+        "--from-scratch; dpo: 1e-6, or 1e-5 with those)",
         least=0,
     )
     momentum: float | None = _option(None, "update", "for sgd (default 0)", least=0)
