@@ -95,6 +95,6 @@ def test_the_guides_dpo_comes_to_prefer_the_chosen_answers(clone):
 
 @pytest.mark.thorough
 def test_the_guides_classifier_loads_in_a_pipeline(clone):
-    for part in ("--objective classify", "hpcddp evaluate", "hpcddp export"):
+    for part in ("--objective classify", "hpcddp evaluate", "export runs/tickets"):
         enter(part, "docs/objectives.md")
     assert pipeline("text-classification", "my-classifier")("I cannot remember my password.")[0]["label"] == "account"

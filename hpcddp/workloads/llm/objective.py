@@ -53,7 +53,10 @@ class Predictions:
 
     @cached_property
     def starting_log_probs(self) -> Tensor:
-        """The starting model's log-probability, as the mean over the trained tokens of each token's sequence."""
+        """The log-probabilities under the model that the run started from, for use with `pair_sums` or `pair_means`.
+
+        Only a sequence's total is kept, so each of its trained tokens has an equal share of that.
+        """
         self._require_sequences("starting_log_probs")
         assert self.value is not None
         return torch.where(self.trained, self.value, 0)
