@@ -43,7 +43,7 @@ def main(argv: Sequence[str]) -> int:
     llm.streaming = False  # a stream has the same records, and only so are all of them checked
     llm.refresh_data()
     for loaded in llm.loaded:
-        lines = *_records(llm, loaded, own.records), *report.contents(loaded, llm.objective), _lengths(loaded)
+        lines = *_records(llm, loaded, own.records), *llm.describe_data(loaded), _lengths(loaded)
         print(*lines, sep="\n", end="\n\n")
     training, held_out = llm.rows
     assert training is not None

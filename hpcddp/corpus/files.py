@@ -17,10 +17,6 @@ from hpcddp.errors import UsageError, name_some
 
 LONGEST_RECORD = 2**26  # characters
 BLOCK = 2**20
-NAMING = (
-    "name the columns, as in --columns instruction=question,output=answer for a chat, or "
-    "prompt=question,completion=answer for bare text"
-)
 _SPACE = re.compile(r"[ \t\n\ufeff]*")  # `cat` leaves each file's byte order mark in the middle
 
 
@@ -40,14 +36,17 @@ class Struct(dict[str, Any]):
         return {name: value for name, value in self._fields.items() if value is not None or name in names}
 
 
-def read_records(path: Path, forms: Collection[str], wanted: Collection[str]) -> Iterator[tuple[str, Any]]:
-    """Pairs such as `("line 3", record)`. A table must have a column in `forms`, and only those `wanted` are read."""
+def read_records(path: Path, forms: Collection[str], wanted: Collection[str], needs: str) -> Iterator[tuple[str, Any]]:
+    """Pairs such as `("line 3", record)`. Of a table, only the columns that are `wanted` are read.
+
+    A table with no column in `forms` is refused, with the advice that it should have what it `needs`.
+    """
     kind = kind_of(path)
     if kind in ("parquet", "arrow"):
-        yield from _table_rows(path, forms, wanted)
+        yield from _table_rows(path, forms, wanted, needs)
         return
     with open_text(path) as file:
-        yield from _csv_rows(file, path, forms) if kind == "csv" else _JsonReader(file, path).records()
+        yield from _csv_rows(file, path, forms, needs) if kind == "csv" else _JsonReader(file, path).records()
 
 
 def _too_long(path: Path, place: str) -> UsageError:
@@ -128,7 +127,7 @@ class _JsonReader:
         return UsageError(f"{self._path}, line {self._line}: the record is not valid JSON ({cause}); correct it.")
 
 
-def _csv_rows(file: IO[str], path: Path, forms: Collection[str]) -> Iterator[tuple[str, dict[str, str]]]:
+def _csv_rows(file: IO[str], path: Path, forms: Collection[str], needs: str) -> Iterator[tuple[str, dict[str, str]]]:
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_RECORD))
     skipped, first = next(((number, line) for number, line in enumerate(file) if line.strip(" \t\n,;")), (0, ""))
     if not first:
@@ -141,7 +140,7 @@ def _csv_rows(file: IO[str], path: Path, forms: Collection[str]) -> Iterator[tup
         }
         delimiter = max(headers, key=lambda delimiter: sum(name in forms for name in headers[delimiter]))
         header = headers[delimiter]
-        _require_columns(f"{path}, line {line}", header, forms)
+        _require_columns(f"{path}, line {line}", header, forms, needs)
         # A leading space is part of a completion, unless the header shows that it comes with every separator.
         spaced = first.count(f"{delimiter} ") == first.count(delimiter) > 0
         rows = csv.reader(itertools.chain([first], file), delimiter=delimiter, skipinitialspace=spaced, strict=True)
@@ -158,13 +157,15 @@ def _csv_rows(file: IO[str], path: Path, forms: Collection[str]) -> Iterator[tup
         ) from None
 
 
-def _table_rows(path: Path, forms: Collection[str], wanted: Collection[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+def _table_rows(
+    path: Path, forms: Collection[str], wanted: Collection[str], needs: str
+) -> Iterator[tuple[str, dict[str, Any]]]:
     import pyarrow
 
     try:
         with contextlib.ExitStack() as stack:
             schema, batches = _open_table(path, stack)
-            _require_columns(str(path), [name.strip().lower() for name in schema.names], forms)
+            _require_columns(str(path), [name.strip().lower() for name in schema.names], forms, needs)
             readers = {field.name: _reader(field.type) for field in schema if field.name.strip().lower() in wanted}
             readers |= {name: reader for name, reader in _class_readers(schema).items() if name in readers}
             unread, row = dict.fromkeys(set(schema.names) - readers.keys(), True), 0
@@ -242,10 +243,10 @@ def _reader(kind: Any) -> Callable[[Any], Any]:
     return lambda value: value
 
 
-def _require_columns(where: str, names: list[str], forms: Collection[str]) -> None:
+def _require_columns(where: str, names: list[str], forms: Collection[str], needs: str) -> None:
     found = [name for name in names if name in forms]
     if not found or len(set(filter(None, names))) < len(list(filter(None, names))):
         raise UsageError(
             f"{where}: the columns are {name_some([repr(name[:40]) for name in names])}; the header must come first, "
-            f"name each column once, and have text, messages, or prompt and completion. Or {NAMING}."
+            f"name each column once, and have {needs}."
         )

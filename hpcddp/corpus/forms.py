@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from hpcddp.corpus.files import NAMING
 from hpcddp.corpus.messages import MEDIA, REASONING, is_wanted, parse_message
 from hpcddp.corpus.pairs import SIDES, parse_pair
 from hpcddp.corpus.records import (
@@ -51,6 +50,20 @@ _UNPLACED = {
     "text_pair": "which only --objective classify reads, beside text; put it into the record's text",
     "label": "which only --objective classify reads; use that, or keep only the good examples",
 }
+# What each objective's records have, and how other columns are named so.
+_OF_A_PAIR = (
+    "chosen and rejected",
+    "instruction=question,chosen=better,rejected=worse for a chat, or with prompt=question for bare text",
+)
+_NEEDS = {
+    "sft": (
+        "text, messages, or prompt and completion",
+        "instruction=question,output=answer for a chat, or prompt=question,completion=answer for bare text",
+    ),
+    "dpo": _OF_A_PAIR,
+    "reward": _OF_A_PAIR,
+    "classify": ("text and label", "text=sentence,label=category"),
+}
 KNOWN = (*_UNPLACED, *_WEIGHTS)
 _EMPTY: tuple[object, ...] = (None, "", [], {}, "[]", "{}")  # a table has each column in each row, so these mean absent
 
@@ -69,6 +82,7 @@ class Columns:
                     f"prompt=question,completion=answer, say. The names are {', '.join(KNOWN)}."
                 )
             self.sources[name] = source
+        self.needs = "{}, or name the columns, as in --columns {}".format(*_NEEDS[objective])
         self.wanted = {*KNOWN, *self.sources.values()}
         self.forms = [name for name in (self.sources.get(form, form) for form in (*FORMS, *SIDES)) if name]
 
@@ -85,7 +99,8 @@ class Columns:
             return self._parse(named, set(renamed), remarks)
         if named.get("label") in _EMPTY and isinstance(named.get("labels"), str | int | float):  # as Trainer names it
             named["label"] = named.pop("labels")
-        is_pair, has_label = all(named.get(side) is not None for side in SIDES), named.get("label") not in _EMPTY
+        is_pair = all(named.get(side) is not None for side in SIDES)
+        has_label = named.get("label") not in _EMPTY and bool(str(named["label"]).strip())
         if self.objective in OF_PAIRS and is_pair:
             return parse_pair(named, lambda columns: self._parse(columns, set(), remarks), remarks)
         if self.objective == "classify" and has_label:
@@ -96,11 +111,15 @@ class Columns:
                     raise BadRecord(f"text_pair is {brief(second)}; give it a text, and the first one as text")
                 record.text_pair = second if record.text else None
             return Labelled(record, label)
+        if self.objective == "classify" and "label" in named and not is_pair:
+            raise BadRecord("the label is empty; fill it in, or remove the record")
+        held = name_some([name for name, value in named.items() if value not in _EMPTY]) or "nothing"
+        if not (is_pair or has_label or named.keys() & set(FORMS)):  # so no other objective would read it either
+            raise BadRecord(f"the record has {held}; give it {self.needs}")
         fits = "dpo or reward" if is_pair else "classify" if has_label else "sft"
         needs, naming = ("label", "label=COLUMN")
         if self.objective in OF_PAIRS:
             needs, naming = "chosen and rejected", "chosen=COLUMN,rejected=COLUMN"
-        held = name_some([name for name, value in named.items() if value not in _EMPTY]) or "nothing"
         raise BadRecord(
             f"--objective {self.objective} needs {needs}, and the record has {held}; use --objective {fits}, or add "
             f"--columns {naming}"
@@ -110,7 +129,7 @@ class Columns:
         left = {name: named[name] for name in KNOWN if named.get(name) not in _EMPTY}
         wanted = all([is_wanted(left.pop(name), name) for name in _WEIGHTS if name in left])
         preferred = renamed & left.keys() & set(FORMS)
-        record = _take_form(left, named, preferred)
+        record = _take_form(left, named, preferred, self.needs)
         if isinstance(record, Conversation) and not record.answered and self.objective != "classify":
             raise BadRecord(
                 "no message has the role assistant, so there is nothing to learn; add one or remove the record"
@@ -125,7 +144,7 @@ class Columns:
         return record if wanted else Text("")
 
 
-def _take_form(left: dict[str, Any], named: dict[str, Any], preferred: set[str]) -> Record:
+def _take_form(left: dict[str, Any], named: dict[str, Any], preferred: set[str], needs: str) -> Record:
     """Removes from `left` the columns of the form that --columns names, or else that says most about what to learn."""
     present = preferred or left.keys()
     if "input_ids" in present:
@@ -150,7 +169,7 @@ def _take_form(left: dict[str, Any], named: dict[str, Any], preferred: set[str])
     if any(name in named for name in FORMS) and not left:
         return Text("")
     held = name_some([f"{key}: {brief(value)}" for key, value in named.items()]) or "nothing"
-    raise BadRecord(f"the record has {held}; give it text, messages, or prompt and completion, or {NAMING}")
+    raise BadRecord(f"the record has {held}; give it {needs}")
 
 
 def _account_for(name: str, value: Any, record: Record, remarks: set[str], whole_form: bool) -> None:

@@ -8,10 +8,11 @@ import numpy as np
 from hpcddp.corpus.chat import Passage
 from hpcddp.corpus.encoding import Encoded
 from hpcddp.corpus.records import CUT, BadRecord, Completion, Conversation, Text
-from hpcddp.corpus.tokenizing import Draft, Source, Tokenizing
+from hpcddp.corpus.scored import Numbered
+from hpcddp.corpus.tokenizing import Draft, Source
 
 
-class Judged(Tokenizing):
+class Judged(Numbered):
     """The trained tokens are the answers', to the text's end."""
 
     def _passages(self, record: Text | Completion | Conversation, remarks: set[str]) -> Iterable[Passage]:
@@ -48,12 +49,12 @@ class Judged(Tokenizing):
     def _fitted(self, source: Source, drafts: list[Draft]) -> list[Draft]:
         """A pair is kept whole or not at all."""
         if len(drafts) < 2 or not all(len(draft.tokens) for draft in drafts):
-            return []
+            return self._noted(source, [])
         if any(draft.length > self._context for draft in drafts):
             source.remarks.add(CUT)
         drafts = super()._fitted(source, _from_parting(source, drafts))
         same = CUT in source.remarks and len(drafts) == 2 and np.array_equal(drafts[0].tokens, drafts[1].tokens)
-        return drafts if len(drafts) == 2 and not same else []
+        return self._noted(source, drafts if len(drafts) == 2 and not same else [])
 
 
 def _from_parting(source: Source, drafts: list[Draft]) -> list[Draft]:

@@ -16,8 +16,8 @@ from hpcddp.corpus.files import read_records
 from hpcddp.corpus.forms import Columns
 from hpcddp.corpus.judged import Judged
 from hpcddp.corpus.mixture import passes_of, repeated
-from hpcddp.corpus.records import OF_PAIRS, SCORED
-from hpcddp.corpus.scored import Scored
+from hpcddp.corpus.records import OF_PAIRS
+from hpcddp.corpus.scored import Numbered, Scored
 from hpcddp.corpus.tally import Tally
 from hpcddp.corpus.tokenizing import Tokenizing
 from hpcddp.data import packing, token_shards, token_store
@@ -116,7 +116,7 @@ class Corpus:
 
     def read(self, path: Path) -> Iterator[tuple[str, Any]]:
         """The records of a file, as it has them."""
-        return read_records(path, self.columns.forms, self.columns.wanted)
+        return read_records(path, self.columns.forms, self.columns.wanted, self.columns.needs)
 
     def token_blocks(self, path: Path) -> Iterator[np.ndarray]:
         """The tokens of a shard or a text file."""
@@ -184,8 +184,8 @@ class Corpus:
                         log.info(f"tokenized {sum(tally.kinds.values()):,} records, and now those of {path}")
                         reported = time.monotonic()
                 writer.end_file()
-            scored = self.tokenizing if self.columns.objective in SCORED else None
-            classes = scored.write_facts(folder, name_some(paths)) if isinstance(scored, Scored) else None
+            numbered = None if self.columns.objective == "sft" else self.tokenizing
+            classes = numbered.write_facts(folder, tally, paths) if isinstance(numbered, Numbered) else None
             writer.finish(tally=asdict(tally), classes=classes)
 
     def _rows(self, store: TokenStore, split: Splits, held_out: bool) -> Rows:

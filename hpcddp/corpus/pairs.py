@@ -49,6 +49,13 @@ def _columns(rest: dict[str, Any], sides: list[Any]) -> list[dict[str, Any]]:
                 f"the pair has no prompt, and its {name} would not be read; add --columns instruction={name} for a "
                 f"chat, or prompt={name} for bare text"
             )
+    is_bare = place == "completion" and not are_chats and not is_message_list(rest["prompt"])
+    for name in ("system", "system_prompt") if is_bare else ():
+        if name in rest and str(rest[name]).strip() not in str(rest["prompt"]):
+            raise BadRecord(
+                f"the pair has {name}, which a prompt of bare text has no place for; make it a chat with --columns "
+                f"instruction=COLUMN in place of prompt, or ignore it with --columns {name}="
+            )
     place = place or ("messages" if are_chats else "text")
     if place in rest:
         raise BadRecord(f"the pair has {place} beside chosen and rejected; ignore it with --columns {place}=")

@@ -22,14 +22,14 @@ _CLAIMS = {
 }
 
 
-def contents(loaded: Loaded, objective: ObjectiveName) -> Iterator[str]:
-    """What the files held."""
+def contents(loaded: Loaded, objective: ObjectiveName, as_numbers: bool = False) -> Iterator[str]:
+    """What the files held. Whole labels are classes, unless the model takes them `as_numbers`."""
     summary, tally = loaded.store.summary, loaded.tally
     kinds = ", ".join(counted(count, kind) for kind, count in tally.kinds.items())
     trained = f", {summary['trained']:,} of them trained on" if summary["trained"] else ""
     yield f"{loaded.names}: {kinds}; {summary['tokens']:,} tokens{trained}; cached in {loaded.store.folder}"
     if objective == "classify":
-        classes = summary["classes"]
+        classes = None if as_numbers else summary["classes"]
         labels = (
             "numbers, to be fitted by least squares" if classes is None else f"the classes {name_some(classes, 12)}"
         )

@@ -1,6 +1,6 @@
 """Tokens for a model that scores a whole text. They are those that the tokenizer gives that model in use."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from hpcddp.corpus.chat import Passage
 from hpcddp.corpus.encoding import Encoded
 from hpcddp.corpus.labels import write_labels
 from hpcddp.corpus.records import CUT, BadRecord, Completion, Conversation, Label, Record, Text, Tokens
+from hpcddp.corpus.tally import Tally
 from hpcddp.corpus.tokenizing import Draft, Source, Tokenizing, require_whole_characters
 from hpcddp.data.token_store import TokenStore
 
@@ -21,7 +22,7 @@ UNKNOWN = "the tokenizer has no token for some of the text, which the model will
 
 @lru_cache(8)
 def facts_of(store: TokenStore) -> np.ndarray:
-    """What `Scored.write_facts` has stored."""
+    """What `Numbered.write_facts` has stored."""
     return np.memmap(store.folder / "facts", _FACTS, "r")
 
 
@@ -31,22 +32,37 @@ def end_token(tokenizer: Any) -> int | None:
     return None if closes or tokenizer.eos_token_id == tokenizer.pad_token_id else tokenizer.eos_token_id
 
 
-class Scored(Tokenizing):
-    """No token is trained. A sequence ends where transformers reads its score, at the last that is not padding."""
+class Numbered(Tokenizing):
+    """Remembers which records are kept, so that a prediction can name its record."""
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._facts: list[tuple[int, int]] = []
         self._labels: list[Label] = []
         self._seen = 0
-        self._end = end_token(self._tokenizer) if self._objective == "reward" else None
 
-    def write_facts(self, folder: Path, files: str) -> list[str] | None:
+    def write_facts(self, folder: Path, tally: Tally, files: Sequence[Path]) -> list[str] | None:
         """Stores the facts and labels of the records so far, gives their classes, and begins to count anew."""
         np.array(self._facts, _FACTS).tofile(folder / "facts")
-        classes = write_labels(folder, self._labels, files) if self._labels else None
+        classes = write_labels(folder, self._labels, tally, files) if self._labels else None
         self._facts, self._labels, self._seen = [], [], 0
         return classes
+
+    def _noted(self, source: Source, kept: list[Draft]) -> list[Draft]:
+        """Call it once for each record, with the sequences that remain of it."""
+        if kept:
+            self._facts.append((self._seen, source.first or self._context))
+            self._labels += [] if source.label is None else [source.label]
+        self._seen += 1
+        return kept
+
+
+class Scored(Numbered):
+    """No token is trained. A sequence ends where transformers reads its score, at the last that is not padding."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._end = end_token(self._tokenizer) if self._objective == "reward" else None
 
     def _texts(self, record: Record, source: Source) -> Iterator[Passage | Tokens]:
         if isinstance(record, Text) and record.text_pair is not None:
@@ -91,15 +107,13 @@ class Scored(Tokenizing):
 
     def _fitted(self, source: Source, drafts: list[Draft]) -> list[Draft]:
         """A labelled text is cut before its closing tokens. A pair, whose sides may differ late, is left out."""
-        self._seen += 1
         if any(draft.length > self._context for draft in drafts):
             source.remarks.add(CUT)
         rows = [self._fitting(draft.tokens, source) for draft in drafts]
         if not all(map(len, rows)) or (len(rows) == 2 and CUT in source.remarks):
-            return []
-        self._facts.append((self._seen - 1, source.first or self._context))
-        self._labels += [] if source.label is None else [source.label]
-        return [draft._replace(tokens=row, trained=np.zeros(len(row), bool)) for draft, row in zip(drafts, rows)]
+            return self._noted(source, [])
+        kept = [draft._replace(tokens=row, trained=np.zeros(len(row), bool)) for draft, row in zip(drafts, rows)]
+        return self._noted(source, kept)
 
     def _fitting(self, tokens: np.ndarray, source: Source) -> np.ndarray:
         if len(tokens) > self._context:

@@ -1,9 +1,12 @@
 """What was found in the data while it was tokenized. It is cached with the tokens, so that every run can say it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 _MOST_COLUMNS = 32
+FRACTIONS = ""  # stands for all labels that are floats, since no class has this name
 
 
 @dataclass
@@ -16,6 +19,7 @@ class Tally:
     remarks: dict[str, list[Any]] = field(
         default_factory=dict
     )  # each one's count, and its first file's index and place
+    labels: dict[str, list[Any]] = field(default_factory=dict)  # the same for each class
     unused_columns: list[str] = field(default_factory=list)
     named_columns: list[str] = field(default_factory=list)  # those of --columns that some record has
     stop_tokens: list[int] = field(default_factory=list)
@@ -27,6 +31,14 @@ class Tally:
 
     def remark(self, text: str, file: int, place: str) -> None:
         self.remarks.setdefault(text, [0, file, place])[0] += 1
+
+    def note_label(self, label: str | float, file: int, place: str) -> None:
+        self.labels.setdefault(str(label) if isinstance(label, str) else FRACTIONS, [0, file, place])[0] += 1
+
+    def place_of(self, label: str, files: Sequence[Path]) -> str:
+        """The file and line of the first record with this label."""
+        _, file, place = self.labels[label]
+        return f"{files[file]}, {place}"
 
     def note_columns(self, unused: set[str], named: set[str]) -> None:
         self.unused_columns = sorted(unused.union(self.unused_columns))[:_MOST_COLUMNS]

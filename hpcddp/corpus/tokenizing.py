@@ -92,6 +92,8 @@ class Tokenizing:
             tally.cut += cut
             tally.cut_away += cut and not kept
             tally.empty += not cut and not kept
+            if kept and source.label is not None:
+                tally.note_label(source.label, file, source.place)
             for remark in sorted(source.remarks - {CUT}):
                 tally.remark(remark, file, source.place)
 

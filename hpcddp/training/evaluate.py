@@ -107,7 +107,7 @@ def _evaluate(world: World, options: Options, workload: Any, run: SavedRun, requ
             predictions = Predictions(engine.parallel, request.predictions, by_record() if by_record else None)
             stack.enter_context(predictions)
         evaluation = measure(engine, run_plan, predictions)
-        log.info(f"held out: {describe(evaluation, digits=8)}")
+        log.info(f"held out: {describe(evaluation, run_plan, digits=8)}")
         if predictions is not None:
             predictions.publish(weights, evaluation)
             log.info(f"predictions: {request.predictions}")

@@ -72,7 +72,8 @@ def _call(score: Callable[..., Any], joined: tuple[Any, Any]) -> dict[str, float
     return scores
 
 
-def describe(evaluation: Mapping[str, float], digits: int = 5) -> str:
+def describe(evaluation: Mapping[str, float], run_plan: RunPlan, digits: int = 5) -> str:
     """The metrics on one line."""
     scores = "  ".join(f"{name} {value:.{digits}g}" for name, value in evaluation.items() if name != "samples")
-    return f"{scores}  ({counted(int(evaluation['samples']), 'sample')})"
+    own = run_plan.method("hpcddp_held_out_count")
+    return f"{scores}  ({(own and own()) or counted(int(evaluation['samples']), 'sample')})"

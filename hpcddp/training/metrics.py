@@ -123,7 +123,7 @@ class MetricsLogger:
                 f"step {step:>{len(str(last))}}/{last}  {text}  {clock((last - step) * line['step_seconds'])} left"
             )
         if "eval" in line:
-            log.info(f"held out at step {step}: {describe(line['eval'])}")
+            log.info(f"held out at step {step}: {describe(line['eval'], self._run_plan)}")
         if self._board is not None:
             for key, entry in line.items():
                 named = (

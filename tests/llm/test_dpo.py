@@ -5,6 +5,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import h5py
 import pytest
 import torch
 import transformers
@@ -178,3 +179,24 @@ def test_evaluate_compares_with_the_starting_model_on_other_pairs(base, capsys):
     assert main(["evaluate", "run", "--eval-data", tiny.write_lines(swapped, "b.jsonl")]) == 0
     loss = float(capsys.readouterr().out.rpartition("held out: loss ")[2].split()[0])
     assert loss == pytest.approx(plain(swapped), abs=1e-5) and loss > math.log(2) + 1e-3
+
+
+@pytest.mark.parametrize("family, more", [("llama", []), ("bloom", ["--no-pack"])])
+def test_predictions_have_a_row_for_each_pair(family, more, capsys):
+    base, left_out = tiny.save_model("base", family), {"prompt": "dog " * 200, "chosen": "a", "rejected": "the"}
+    held_out = tiny.write_lines([PAIRS[0], left_out, *PAIRS[1:]], "held.jsonl")
+    assert main(command(base, *more, "--eval-data", held_out, steps=1)) == 0
+    assert main(["evaluate", "run", "--predictions", "found.h5"]) == 0
+    assert capsys.readouterr().out.count("(12 pairs)") == 2
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base)
+    pairs = [preferences.tokens_of(tokenizer, pair) for pair in PAIRS]
+    first, last = (
+        torch.tensor([[preferences.log_probs(model, at, side).sum().item() for side in both] for at, both in pairs])
+        for model in (train_plainly(base, steps=steps)[0] for steps in (0, 1))
+    )
+    gains = last - first
+    wanted = {"chosen": last[:, 0], "rejected": last[:, 1], "margin": 0.1 * (gains[:, 0] - gains[:, 1])}
+    with h5py.File("found.h5") as file:
+        assert file["records"][()].tolist() == [0, *range(2, 13)]
+        found = {name: torch.from_numpy(each[()]) for name, each in file["outputs"].items()}
+    torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-5)

@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 import hpcddp
 from hpcddp.cli import main
 from tests.archives import unpack
+from tests.launching import result_of
 from tests.llm.bases import LLAMA3_ROPE, change, change_tensors, read, save_as_version_4, save_with_tower, tensors_in
 from tests.llm.running import held_out_loss, refusal, train, training
 from tests.llm.tiny import chat, make_tokenizer, plain_loss, save_model, write_lines
@@ -137,6 +138,12 @@ def test_lora_learns_an_end_token_that_pretraining_left_untrained(capsys):
     assert "does not stop at <|end|>" in capsys.readouterr().err
     assert read("adapter/adapter_config.json")["trainable_token_indices"] == {"embed_tokens": [END], "lm_head": [END]}
     assert END in transformers.GenerationConfig.from_pretrained("adapter").eos_token_id
+
+
+def test_the_trained_row_of_the_padding_token_may_stay_as_it_is():
+    memorize(save_model("base", pad_token_id=END), chat("the fox", "a dog"), "--steps 12 --lora-rank 2")
+    rows = [each for name, each in hpcddp.load_weights("run").items() if "embed_tokens.token_adapter.train" in name]
+    assert not rows[0].any() and result_of("run")["checks"]["health"]["status"] == "passed"
 
 
 @pytest.mark.parametrize("lora, tied", [(False, True), (True, True), (True, False)])

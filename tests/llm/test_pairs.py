@@ -83,6 +83,12 @@ def test_a_table_of_pairs_with_other_names(base):
         ("dpo", {"prompt": "a", "chosen": "b"}, "needs chosen and rejected"),
         ("dpo", {"system": "a", "question": "b", "chosen": "c", "rejected": "d"}, "--columns instruction=question"),
         ("dpo", {"system": "a", "chosen": "c", "rejected": "d"}, "has system"),
+        ("dpo", {"system": "a", "prompt": "b", "chosen": "c", "rejected": "d"}, "--columns instruction=COLUMN"),
+        ("reward", {"good": "a", "bad": "b"}, "--columns instruction=question,chosen=better,rejected=worse"),
+        ("classify", {"sentence": "a", "category": "b"}, "--columns text=sentence,label=category"),
+        ("classify", {"sentence": "a", "label": "b"}, "--columns text=sentence,label=category"),
+        ("classify", {"text": "a", "label": " "}, "the label is empty; fill it in"),
+        ("classify", {"text": "a", "label": None}, "the label is empty; fill it in"),
         ("reward", {"text": "a", "label": 0}, "use --objective classify"),
         ("classify", {"chosen": "a", "rejected": "b"}, "use --objective dpo or reward"),
         ("classify", {"text": "a"}, "needs label.*use --objective sft, or add --columns label=COLUMN"),
@@ -140,8 +146,44 @@ def test_labels_are_classes_or_numbers_in_any_file(base, cells, names, values):
 def test_a_held_out_class_that_training_lacks_is_refused(base):
     held = write_lines([{"text": "a", "label": "c"}], "held.jsonl")
     llm = load(base, [{"text": "a", "label": name} for name in "ab"], "classify", eval_data=held)
-    with pytest.raises(UsageError, match="have the label c, and the model's labels are a"):
+    with pytest.raises(
+        UsageError, match="held.jsonl, line 1: the record has the label c, and the model's labels are a"
+    ):
         llm.eval_dataset()
+
+
+def preview_labels(base, training, held_out, header="text,label"):
+    for name, cells in ("a.csv", training), ("b.csv", held_out):
+        Path(name).write_text("\n".join([header, *(f"the,{cell}" for cell in cells)]))
+    return main(f"preview --base-model {base} --data a.csv --eval-data b.csv --objective classify".split())
+
+
+@pytest.mark.parametrize(
+    "training, held_out, message",
+    [
+        (["a", "a"], ["a"], "every record of a.csv has the label a"),
+        (["a", "", "b"], ["a"], "a.csv, line 3: the label is empty"),
+        (range(100, 160), [100], "60 of these 60 classes have one record. To predict a number, write 100.0 for 100"),
+        ([1, 0.5, "N/A"], [1], "classes (N/A in a.csv, line 4) and numbers (0.5 in a.csv, line 3)"),
+        (["a", "b"], ["a", "c", "d"], "b.csv, line 3: the record has the label c"),
+        ([0, 1], [1, 0.5], "b.csv, line 3: the record has a number as its label"),
+        ([0.5, 1], [1, "N/A"], "b.csv, line 3: the record has the label N/A, and the model's labels are numbers"),
+    ],
+)
+def test_preview_refuses_the_labels_that_training_would(base, capsys, training, held_out, message):
+    assert preview_labels(base, training, held_out) == 2 and message in capsys.readouterr().err
+
+
+def test_a_table_with_other_names_gets_its_objectives_advice(base, capsys):
+    assert preview_labels(base, "ab", "a", "sentence,category") == 2
+    assert "--columns text=sentence,label=category" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "training, kind", [([100.0, *range(1, 60)], "numbers"), ([*range(30)] * 2, "the classes 1, 4")], ids=["one", "many"]
+)
+def test_whole_held_out_labels_are_of_the_models_kind(base, capsys, training, kind):
+    assert preview_labels(base, training, [1, 4]) == 0 and f"b.csv: the labels are {kind}" in capsys.readouterr().out
 
 
 def test_preview_shows_both_sides(base, capsys):

@@ -214,13 +214,17 @@ def test_an_encoders_tokens_are_its_tokenizers_even_where_they_are_cut_or_unknow
     assert "parts of 1 record: the tokenizer has no token for them" in llm.hpcddp_data_verdict[1]
 
 
-def test_predictions_give_each_records_number_though_some_are_left_out():
+def test_predictions_give_each_records_number_though_some_are_left_out(capsys):
     base = save_base("base", "distilbert")
     train(base, CLASSES)
     other = tiny.write_lines([CLASSES[3], {"text": "dog", "label": "bad", "weight": 0}, CLASSES[4]], "other.jsonl")
     assert predictions("--eval-data", other)["records"].tolist() == [0, 2]
+    out = capsys.readouterr().out
+    assert "(9 records)" in out and "(2 records)" in out
     other = tiny.write_lines([{"text": "dog", "label": "fine"}], "other.jsonl")
-    assert "have the label fine" in refusal("evaluate", "run", "--backend", "cpu", "--eval-data", other)
+    assert "other.jsonl, line 1: the record has the label fine" in refusal(
+        "evaluate", "run", "--backend", "cpu", "--eval-data", other
+    )
 
 
 def test_a_resumed_run_notices_other_labels(capsys):

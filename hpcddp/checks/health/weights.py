@@ -15,6 +15,8 @@ from hpcddp.tensors.host import dtype_name, to_host
 
 _SAMPLE = 4096  # elements of each 16-bit weight
 _FEW = 4  # so few elements may well have a gradient of exactly zero, as a bias before a softmax does
+# peft's rows for a few tokens. An embedding's get no gradient while those tokens are padding, come last or are absent.
+_TOKEN_ROWS = ".trainable_tokens_delta."
 
 
 @dataclass
@@ -174,7 +176,7 @@ class WeightProgress:
             return "had a learning rate of 0 at every checked step"
         if not seen.nonzero:
             large = torch.Size(self._subject.names.shapes.get(name, ())).numel() > _FEW
-            return "had a gradient of zeros at every checked step" if large else None
+            return "had a gradient of zeros at every checked step" if large and _TOKEN_ROWS not in name else None
         return None if explained else "has a gradient and a learning rate, but no weight of the model has changed"
 
     def _lost_to_rounding(self, steps: int, warming_up: bool) -> list[Mistake]:

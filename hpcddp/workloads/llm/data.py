@@ -36,7 +36,7 @@ class LlmData(LlmOptions):
         """Fills the cache of tokens, and says how the data was understood."""
         self.refresh_data()
         for loaded in self.loaded:
-            for line in report.contents(loaded, self.objective):
+            for line in self.describe_data(loaded):
                 log.info(line)
         for warning in self.data_warnings():
             log.warning(warning)
@@ -46,6 +46,10 @@ class LlmData(LlmOptions):
         first = self.first_sequences[0] if self.rows[0] is None else self.rows[0].records(0)[0]
         marked = ", with [[trained tokens]] marked" if first[1].any() else ""
         log.info(f"the first record{marked}: {report.marked_tokens(*first, self.decode)}")
+
+    def describe_data(self, loaded: Loaded) -> list[str]:
+        """The lines that say what these files held."""
+        return list(report.contents(loaded, self.objective))
 
     def refresh_data(self) -> None:
         """Has this process ask the Hub and read the files again, where the other ranks trust what it has cached."""

@@ -7,8 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from hpcddp.corpus import report
+from hpcddp.corpus.labels import check_classes, check_labels
+from hpcddp.corpus.loading import Loaded
 from hpcddp.corpus.scored import end_token
-from hpcddp.errors import UsageError, name_some
+from hpcddp.errors import name_some
 from hpcddp.workloads.llm.data import LlmData
 from hpcddp.workloads.llm.heads import ADAPTERS_CONFIG, Scorer, is_encoder
 
@@ -30,11 +33,16 @@ class LlmLabels(LlmData):
             return spelled
         if known and fixed:  # the records with other labels will be refused
             return known if len(known) > 1 else None
-        if found is not None and len(found) == 1:
-            raise UsageError(
-                f"every record of {self.data} has the label {found[0]}; give records of two classes or more."
-            )
+        if found is not None:
+            check_classes(found, self.loaded[0].tally, self.data)
         return found
+
+    def describe_data(self, loaded: Loaded) -> list[str]:
+        """With the labels as the model takes them. Those that it cannot take are refused."""
+        names = self.label_names
+        if self.objective == "classify":
+            check_labels(loaded.store, names, loaded.files)
+        return list(report.contents(loaded, self.objective, as_numbers=names is None))
 
     @property
     def scorer(self) -> Scorer | None:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from hpcddp.corpus.scored import facts_of
 from hpcddp.data.packing import Rows
 from hpcddp.data.token_rows import IGNORED, Sample, TokenRows
-from hpcddp.workloads.llm.objective import Predictions, Terms
+from hpcddp.workloads.llm.objective import FromLogits, Predictions, Terms
 
 
 def reward_terms(predictions: Predictions) -> Terms:
@@ -78,3 +78,24 @@ class RecordScores:
     def _records_of(self, samples: range) -> np.ndarray:
         sequences = [sequence for sample in samples for sequence in self._rows.sequences(sample)]
         return np.array(sequences[:: self._sides], np.int64) // self._sides
+
+
+class PairLogProbs(RecordScores):
+    """For each pair, the summed log-probability of both answers, and with a `beta` the margin of `dpo`."""
+
+    def __init__(self, rows: Rows, beta: float | None) -> None:
+        super().__init__(rows, (), sides=2)
+        self._beta = beta
+
+    def arrays(self, output: Any, target: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
+        """One row at a time, since a softmax is as large as its logits."""
+        found = []
+        for row, logits in enumerate(output.logits):
+            own = {name: each[row : row + 1].to(logits.device) for name, each in target.items()}
+            predictions, pairs = FromLogits(logits[None], own), (int(own["sequence"].max()) + 1) // 2
+            chosen, rejected = predictions.pair_sums(predictions.log_probs)
+            gains = predictions.pair_sums(predictions.log_probs - predictions.starting_log_probs)
+            found.append(torch.stack([chosen, rejected, gains[0] - gains[1]])[:, :pairs].cpu())
+        sums = torch.cat(found, 1).numpy()
+        margins = {} if self._beta is None else {"outputs/margin": self._beta * sums[2]}
+        return {"outputs/chosen": sums[0], "outputs/rejected": sums[1]} | margins

@@ -15,7 +15,7 @@ from hpcddp.corpus.labels import LabelValues
 from hpcddp.corpus.streaming import TokenStream
 from hpcddp.data.packing import Rows
 from hpcddp.data.token_rows import Sample, TokenRows, no_value, with_sequences
-from hpcddp.errors import UsageError
+from hpcddp.errors import UsageError, counted
 from hpcddp.launch.logs import log
 from hpcddp.parallel.forward_pass import ForwardPass
 from hpcddp.parallel.model import ParallelModel
@@ -41,7 +41,14 @@ from hpcddp.workloads.llm.preferences import (
 )
 from hpcddp.workloads.llm.repository import CONFIG_FILES, WEIGHT_FILES
 from hpcddp.workloads.llm.routing import add_router_loss, router_coefficient
-from hpcddp.workloads.llm.scores import RecordScores, RowsWithTypes, class_terms, number_terms, reward_terms
+from hpcddp.workloads.llm.scores import (
+    PairLogProbs,
+    RecordScores,
+    RowsWithTypes,
+    class_terms,
+    number_terms,
+    reward_terms,
+)
 from hpcddp.workloads.llm.scoring_trial import try_scoring
 from hpcddp.workloads.llm.trial import LONGEST_OPTIONAL_MASK, Trial, check_rows, try_family
 
@@ -184,11 +191,22 @@ class Llm(LlmLabels):
         return StartingLogProbs() if self.objective == "dpo" and reads_starting_model(self._terms) else None
 
     def hpcddp_record_scores(self) -> RecordScores | None:
-        """What `evaluate --predictions` writes for a classifier or a reward model, in place of whole outputs."""
-        scorer, held_out = self.scorer, self.rows[1] if self.gives_scores else None
-        if scorer is None or held_out is None or self._own_method(*_MAKE_BATCHES):
+        """What `evaluate --predictions` writes for each record or pair, in place of whole outputs."""
+        if (held_out := self._judged_rows) is None:
             return None
-        return RecordScores(held_out, scorer.labels, self.row_length // self.longest_sequence)
+        if (scorer := self.scorer) is not None:
+            return RecordScores(held_out, scorer.labels, self.row_length // self.longest_sequence)
+        return PairLogProbs(held_out, None if self._own_method("loss_terms", "loss") else self.beta or DEFAULT_BETA)
+
+    def hpcddp_held_out_count(self) -> str | None:
+        """What the held-out metrics are means over, where that is records or pairs."""
+        rows = self._judged_rows
+        return None if rows is None else counted(rows.summary["records"], "pair" if self.reads_pairs else "record")
+
+    @property
+    def _judged_rows(self) -> Rows | None:
+        """The held-out rows, if the objective judges their records whole."""
+        return None if self.objective == "sft" or self._own_method(*_MAKE_BATCHES) else self.rows[1]
 
     def full_sample(self) -> Sample:
         """A sample that has as many tokens and targets as any. It needs no data."""
@@ -199,7 +217,8 @@ class Llm(LlmLabels):
 
     def _values(self, rows: Rows) -> Callable[[int], float] | None:
         if self.objective == "classify":
-            return LabelValues(rows.store, self.label_names)
+            files = next(each.files for each in self.loaded if each.store is rows.store)
+            return LabelValues(rows.store, self.label_names, files)
         if self.hpcddp_starting_log_probs is not None:
             return partial(self.hpcddp_starting_log_probs.mean_of, rows.store)
         return None if self.objective == "sft" else no_value
