@@ -73,6 +73,14 @@ def write(path, count, seed=0, longest=700):
     return path
 
 
+def write_texts(path, count, seed=0):
+    """The same words as plain texts, of which every token is trained."""
+    chats = map(json.loads, write(path, count, seed).read_text().splitlines())
+    texts = [" ".join(message["content"] for message in chat["messages"]) for chat in chats]
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return path
+
+
 def write_pairs(path, count, seed=0, longest=600):
     """Chats as `write` makes them, each with a second last answer of a length of its own."""
     generator = random.Random(seed)

@@ -1,4 +1,4 @@
-"""`llm` on chat records of mixed length, beside Hugging Face's Trainer and TRL's SFTTrainer."""
+"""`llm` on records of mixed length, beside Hugging Face's Trainer and TRL's SFTTrainer."""
 
 import json
 import statistics
@@ -18,18 +18,18 @@ PEERS = {
 def language(scratch):
     from benchmarks import chats
 
-    compare(scratch, "8M Llama", chats.miniature(scratch), PEERS, rows=sized(3, 1), context=1024)
+    compare(scratch, "8M Llama", chats.miniature(scratch), PEERS, chats.write, rows=sized(3, 1), context=1024)
 
 
 def language_135m(scratch):
-    """It takes about ten minutes and 20 GB, since all the jobs wait in memory for their turns."""
+    """It has one peer, since all the jobs wait in memory for their turns."""
     from benchmarks import chats
 
-    peers = {kind: PEERS[kind] for kind in ("random", "packed")}
-    compare(scratch, "SmolLM2-135M", chats.published(), peers, rows=1, context=1024)
+    peers = {"packed": (PEERS["packed"][0], "≥ 1.4")}
+    compare(scratch, "SmolLM2-135M on text records", chats.published(), peers, chats.write_texts, rows=1, context=1024)
 
 
-def compare(scratch, name, model, peers, rows, context):
+def compare(scratch, name, model, peers, write, rows, context):
     """All take as many steps over one epoch of the same records, so their batches have as many tokens on average."""
     import torch
     import transformers
@@ -38,11 +38,11 @@ def compare(scratch, name, model, peers, rows, context):
     from benchmarks.trainers import RATE
 
     steps = 1 + sized(ROUNDS, 2)
-    sample = json.loads(chats.tokenize(model, chats.write(scratch / "sample.jsonl", 200), context, scratch).read_text())
+    sample = json.loads(chats.tokenize(model, write(scratch / "sample.jsonl", 200), context, scratch).read_text())
     batch = int(rows * context / statistics.mean(len(record["input_ids"]) for record in sample))
-    data = chats.write(scratch / "chats.jsonl", steps * RANKS * batch)
+    data = write(scratch / "chats.jsonl", steps * RANKS * batch)
     tokens = chats.tokenize(model, data, context, scratch)
-    held_out = chats.tokenize(model, chats.write(scratch / "held.jsonl", 4, seed=1), context, scratch)
+    held_out = chats.tokenize(model, write(scratch / "held.jsonl", 4, seed=1), context, scratch)
     before = chats.held_out_loss(
         transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32), held_out
     )
